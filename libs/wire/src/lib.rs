@@ -1,0 +1,22 @@
+//! What travels between Turnout and its peers. No sockets: bytes, time and randomness are arguments.
+//!
+//! A [`Message`] is published from an [`Address`], is answered with an [`Outcome`], and reaches each
+//! receiver as a [`Delivery`], which the receiver ends with a [`Settlement`].
+
+mod address;
+pub mod codec;
+mod delivery;
+mod fault;
+mod message;
+mod outcome;
+
+pub use address::{Address, AddressError};
+pub use bytes::Bytes;
+pub use delivery::{Credit, Delivery, Settlement};
+pub use fault::{Code, Fault};
+pub use message::{Attachment, Message, Priority};
+pub use outcome::{Outcome, Refusal};
+pub use uuid::Uuid;
+
+/// UTF-8 text that shares the buffer it was read from, so cloning it copies nothing.
+pub type Text = bytestring::ByteString;
