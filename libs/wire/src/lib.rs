@@ -2,16 +2,22 @@
 //!
 //! A [`Message`] is published from an [`Address`], is answered with an [`Outcome`], and reaches each
 //! receiver as a [`Delivery`], which the receiver ends with a [`Settlement`].
+//!
+//! On a connection, a [`handshake`] comes first and [`frame`]s follow. EDRI's frames carry opaque
+//! bodies, and ours carry the messages of [`link`].
 
 mod address;
 pub mod codec;
 mod delivery;
 mod fault;
+pub mod frame;
+pub mod handshake;
+pub mod link;
 mod message;
 mod outcome;
 
 pub use address::{Address, AddressError};
-pub use bytes::Bytes;
+pub use bytes::{Bytes, BytesMut};
 pub use delivery::{Credit, Delivery, Settlement};
 pub use fault::{Code, Fault};
 pub use message::{Attachment, Message, Priority};
