@@ -1,4 +1,4 @@
-use std::ops::Add;
+use std::ops::{Add, Sub};
 
 use crate::{Address, Delivery, Message, codec::DecodeError};
 
@@ -87,6 +87,18 @@ impl Add for Load {
             messages: self.messages + other.messages,
             parts: self.parts + other.parts,
             bytes: self.bytes + other.bytes,
+        }
+    }
+}
+
+impl Sub for Load {
+    type Output = Self;
+
+    fn sub(self, part: Self) -> Self {
+        Self {
+            messages: self.messages - part.messages,
+            parts: self.parts - part.parts,
+            bytes: self.bytes - part.bytes,
         }
     }
 }
