@@ -1,0 +1,74 @@
+//! The workload's two ends on a Turnout switch, each on a connection of its own.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use bytes::Bytes;
+use turnout_client::{
+    Client, Flow, Options, Subscription,
+    wire::{Address, Code, Credit, Message, Outcome},
+};
+
+use crate::{Consumer, Publisher, Work};
+
+pub const SOURCE: &str = "app:bench-in";
+pub const DESTINATION: &str = "app:bench-out";
+
+const LEASE: Duration = Duration::from_secs(60);
+
+pub struct Sender {
+    client: Client,
+    source: Address,
+}
+
+pub struct Receiver {
+    client: Client,
+    subscription: Subscription,
+}
+
+pub async fn connect(options: Options, work: Work) -> Result<(Sender, Receiver)> {
+    // The workload's own window is the one that counts.
+    let client = Client::connect(Options { window: u32::MAX, ..options.clone() }).await?;
+    let sender = Sender { client, source: SOURCE.parse()? };
+    let client = Client::connect(options).await?;
+    let flow = Flow::Prefetch(Credit { messages: work.window, bytes: work.window_bytes() as u64 });
+    let subscription = client.subscribe(DESTINATION.parse()?, LEASE, flow).await?;
+    Ok((sender, Receiver { client, subscription }))
+}
+
+impl Publisher for Sender {
+    async fn publish(&mut self, bodies: Vec<Bytes>) -> Result<impl Future<Output = Result<()>> + use<>> {
+        let outcomes =
+            self.client.publish_all(&self.source, bodies.into_iter().map(Message::new).collect()).await?;
+        Ok(async { outcomes.await?.iter().try_for_each(accepted) })
+    }
+}
+
+fn accepted(outcome: &Outcome) -> Result<()> {
+    match outcome {
+        Outcome::Accepted { refused, .. } => match refused.first() {
+            None => Ok(()),
+            Some(refusal) => bail!("{} refused a message: {}", refusal.destination, refusal.code),
+        },
+        Outcome::Duplicate { .. } => bail!("the switch took a new message for a duplicate"),
+        Outcome::Refused(fault) if fault.code == Code::NoRoute => {
+            bail!(
+                "{fault}; the benchmark needs a Route from {SOURCE} to {DESTINATION}, as in examples/bench.yaml"
+            )
+        }
+        Outcome::Refused(fault) => bail!("the switch refused a message: {fault}"),
+    }
+}
+
+impl Consumer for Receiver {
+    async fn consume(&mut self, mut inspect: impl FnMut(&[u8]) -> Result<()> + Send) -> Result<()> {
+        let batch = self.subscription.next().await?;
+        batch.deliveries.iter().try_for_each(|delivery| inspect(&delivery.message.body))?;
+        batch.ack();
+        Ok(())
+    }
+
+    async fn finish(self) -> Result<()> {
+        Ok(self.client.close().await?)
+    }
+}
