@@ -1,7 +1,28 @@
 //! Turnout's resources, and the routing, policy and rendering they compile to. No I/O.
+//!
+//! [`load`] reads manifests into [`Resources`], which the operator builds from the API server instead.
+//! [`compile`] turns those into a [`Config`]. A config gives the [`Target`]s of a source, and a target
+//! decides whether a message is queued ([`Target::admit`]) and what is sent ([`Target::egress`]).
 
+mod address;
+mod condition;
+mod config;
+mod content_key;
+mod egress;
 mod key;
+mod load;
+mod render;
 pub mod resources;
+mod target;
+mod yaml;
 
+pub use address::{APP, EDRI, SERVICE, ServiceAddress, SourcePattern, edri_secret};
+pub use config::{Client, Config, EDRI_ROUTE, Problem, Retry, Route, Settings, Transport, compile};
+pub use content_key::content_key;
+pub use egress::{Capabilities, Changes};
 pub use key::{Key, KeyError, SecretBytes, parse_keys};
+pub use load::{Manifests, SwitchManifests, load, load_all};
+pub use render::{DROPPED_HEADER, alias, budget_note, oversize_note};
 pub use resources::*;
+pub use target::{Admission, DestinationState, Facts, Target};
+pub use yaml::LoadError;

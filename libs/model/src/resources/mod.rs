@@ -89,6 +89,16 @@ pub struct Resources {
     pub last_valid_routes: BTreeMap<String, RouteSpec>,
 }
 
+impl Resources {
+    /// True if there is no resource at all, not even a Switch.
+    pub fn is_empty(&self) -> bool {
+        self.switch.generation == 0
+            && self.routes.is_empty()
+            && self.policies.is_empty()
+            && self.switch_secrets.is_empty()
+    }
+}
+
 impl Default for Resources {
     fn default() -> Self {
         Self {

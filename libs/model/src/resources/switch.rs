@@ -99,6 +99,10 @@ impl Default for SwitchSpec {
 }
 
 impl SwitchSpec {
+    pub fn transport(&self, name: &str) -> Option<&TransportSpec> {
+        self.transports.iter().find(|transport| transport.name == name)
+    }
+
     /// The Secrets whose values the data plane needs.
     pub fn secret_names(&self) -> BTreeSet<&str> {
         let of_transports = self.transports.iter().flat_map(TransportSpec::secret_names);

@@ -1,0 +1,94 @@
+use std::{collections::HashSet, fmt, ops::RangeInclusive};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Kind, Resource, address::is_name, resources::Mistake};
+
+/// What is wrong with one resource, and how to fix it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub kind: Kind,
+    pub name: String,
+    pub message: String,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}: {}", self.kind, self.name.escape_debug(), self.message)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Findings {
+    pub problems: Vec<Problem>,
+    pub warnings: Vec<Problem>,
+}
+
+impl Findings {
+    pub fn problem(&mut self, kind: Kind, name: &str, message: impl ToString) {
+        self.problems.push(Problem { kind, name: name.to_owned(), message: message.to_string() });
+    }
+
+    pub fn warn(&mut self, kind: Kind, name: &str, message: impl ToString) {
+        self.warnings.push(Problem { kind, name: name.to_owned(), message: message.to_string() });
+    }
+
+    /// The spec and what `check` made of it, or else a problem.
+    pub fn validate<'r, S, T>(
+        &mut self,
+        kind: Kind,
+        resource: &'r Resource<S>,
+        check: impl FnOnce(&S) -> Result<T, Mistake>,
+    ) -> Option<(&'r S, T)> {
+        let checked = resource.spec.as_ref().map_err(String::clone).and_then(|spec| {
+            let checked = check_name("metadata.name", &resource.name).and_then(|()| check(spec));
+            Ok((spec, checked.map_err(|mistake| mistake.to_string())?))
+        });
+        checked.map_err(|message| self.problem(kind, &resource.name, message)).ok()
+    }
+
+    /// The first resource of each name.
+    pub fn distinct<'r, S>(&mut self, kind: Kind, resources: &'r [Resource<S>]) -> Vec<&'r Resource<S>> {
+        let mut names = HashSet::new();
+        let (first, repeats): (Vec<_>, _) =
+            resources.iter().partition(|resource| names.insert(&resource.name));
+        for repeat in repeats {
+            self.problem(kind, &repeat.name, "metadata.name: another has this name");
+        }
+        first
+    }
+}
+
+pub(super) fn require(
+    holds: bool,
+    place: impl fmt::Display,
+    message: impl fmt::Display,
+) -> Result<(), Mistake> {
+    if holds { Ok(()) } else { Err(Mistake::new(place, message)) }
+}
+
+pub(super) fn check_name(place: impl fmt::Display, name: &str) -> Result<(), Mistake> {
+    require(
+        is_name(name),
+        place,
+        format_args!("{name:?} is not a name: use lower-case letters, digits and -"),
+    )
+}
+
+pub(super) fn check_range<T: PartialOrd + fmt::Display>(
+    place: impl fmt::Display,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<(), Mistake> {
+    let (least, most) = (range.start(), range.end());
+    require(range.contains(&value), place, format_args!("{value} is not between {least} and {most}"))
+}
+
+pub(super) fn check_count(place: impl fmt::Display, count: usize, most: usize) -> Result<(), Mistake> {
+    require(count <= most, place, format_args!("{count} entries are over the limit of {most}"))
+}
+
+/// Elsewhere 0 often means "no limit", and here it would mean "nothing passes".
+pub(super) fn check_limit(place: impl fmt::Display, limit: Option<u64>) -> Result<(), Mistake> {
+    require(limit != Some(0), place, "must be at least 1; for no limit, remove the key")
+}
