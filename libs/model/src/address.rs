@@ -79,12 +79,12 @@ impl<'a> ServiceAddress<'a> {
 }
 
 /// A DNS label.
-pub(crate) fn is_label(name: &str) -> bool {
+pub fn is_label(name: &str) -> bool {
     name.len() <= 63 && is_word(name)
 }
 
 /// A DNS subdomain, which is what Kubernetes asks of a resource's name.
-pub(crate) fn is_name(name: &str) -> bool {
+pub fn is_name(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(is_word)
 }
 

@@ -11,12 +11,13 @@ mod content_key;
 mod egress;
 mod key;
 mod load;
+pub mod push;
 mod render;
 pub mod resources;
 mod target;
 mod yaml;
 
-pub use address::{APP, EDRI, SERVICE, ServiceAddress, SourcePattern, edri_secret};
+pub use address::{APP, EDRI, SERVICE, ServiceAddress, SourcePattern, edri_secret, is_label, is_name};
 pub use config::{Client, Config, EDRI_ROUTE, Problem, Retry, Route, Settings, Transport, compile};
 pub use content_key::content_key;
 pub use egress::{Capabilities, Changes};

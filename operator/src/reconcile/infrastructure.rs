@@ -1,0 +1,151 @@
+//! The objects that a Switch owns, and its claim, which nothing owns so that it outlives the Switch.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use turnout_model::{ByteSize, Resources, SecretData, SwitchSpec, push};
+
+use super::{Worker, report::Report};
+use crate::{
+    index::Record,
+    kubernetes::{ApiError, Kind, ObjectId, secret_data},
+    pki::Certificates,
+    plan::{self, names, network, service, workload},
+    status::Fault,
+};
+
+const CERTIFICATES_ENTRY: &str = "certificates.json";
+const SPEC_ENTRY: &str = "spec.json";
+
+/// What the operator remembers of a Switch.
+pub struct State {
+    /// The last valid one, which the switch runs on while the resource is invalid.
+    pub spec: SwitchSpec,
+    pub certificates: Certificates,
+}
+
+impl Worker {
+    /// None if the Switch has never had a usable spec and certificates.
+    pub(super) async fn ensure_state(
+        &self,
+        owner: &Record,
+        declared: Option<SwitchSpec>,
+        report: &mut Report,
+    ) -> anyhow::Result<Option<State>> {
+        let (id, settings) = (names::state_secret(&self.switch), &self.context.settings);
+        let stored = self.objects.get(&id).await?.map(|secret| secret_data(&secret)).unwrap_or_default();
+        let held: Option<Certificates> = entry(&stored, CERTIFICATES_ENTRY);
+        let Some(spec) = declared.or_else(|| entry(&stored, SPEC_ENTRY)) else { return Ok(None) };
+
+        let hosts = names::certificate_names(&self.switch, &settings.cluster_domain, &spec.tls.extra_names);
+        let subject = format!("Turnout {}", self.switch.name);
+        let current =
+            Certificates::current(held.clone(), &subject, &hosts, settings.certificate_lifetime, report.now)?;
+        let wanted = plan::secret([(CERTIFICATES_ENTRY, to_json(&current)), (SPEC_ENTRY, to_json(&spec))]);
+        let saved = self.ensure_owned(owner, &id, wanted, report).await?;
+        let Some(certificates) = saved.map(|_| current).or(held) else { return Ok(None) };
+
+        if certificates.server.renew_at > report.now {
+            report.again_at(certificates.server.renew_at);
+        }
+        let expiry = self.context.metrics.certificate_expiry.with_label_values(&self.gauge_labels());
+        expiry.set(certificates.server.expires.as_second());
+        Ok(Some(State { spec, certificates }))
+    }
+
+    /// Those that the transports refer to, and that exist.
+    pub(super) async fn read_secrets(
+        &self,
+        spec: &SwitchSpec,
+    ) -> Result<BTreeMap<String, SecretData>, ApiError> {
+        let mut secrets = BTreeMap::new();
+        for name in spec.secret_names() {
+            if let Some(secret) = self.objects.get(&Kind::Secret.id(&self.switch.namespace, name)).await? {
+                secrets.insert(name.to_owned(), SecretData::deserialize(&secret["data"]).unwrap_or_default());
+            }
+        }
+        Ok(secrets)
+    }
+
+    pub(super) async fn ensure_pod_secret(
+        &self,
+        owner: &Record,
+        State { certificates, .. }: &State,
+        resources: &Resources,
+        report: &mut Report,
+    ) -> Result<bool, ApiError> {
+        let credentials =
+            push::Credentials { keys: resources.keys.clone(), secrets: resources.secrets.clone() };
+        let wanted = plan::secret([
+            (push::AUTHORITY_ENTRY, certificates.authority.certificate.clone()),
+            (push::CERTIFICATE_ENTRY, certificates.server.certificate.clone()),
+            (push::PRIVATE_KEY_ENTRY, certificates.server.key.clone()),
+            (push::CREDENTIALS_ENTRY, to_json(&credentials)),
+        ]);
+        Ok(self.ensure_owned(owner, &names::pod_secret(&self.switch), wanted, report).await?.is_some())
+    }
+
+    /// Returns how many pods there may be.
+    pub(super) async fn ensure_workload(
+        &self,
+        owner: &Record,
+        spec: &SwitchSpec,
+        egress: Vec<Value>,
+        report: &mut Report,
+    ) -> Result<u64, ApiError> {
+        let (switch, settings) = (&self.switch, &self.context.settings);
+        let part = |kind| names::part_of(switch, kind);
+        let policy = network::switch_policy(switch, spec, &settings.network_policy, egress);
+        let fenced = self.ensure_owned(owner, &part(Kind::NetworkPolicy), policy, report).await?.is_some();
+        self.ensure_owned(owner, &part(Kind::Service), service::service(switch, spec), report).await?;
+
+        let live = self.objects.get(&part(Kind::StatefulSet)).await?;
+        // No first pod without its NetworkPolicy.
+        if fenced || live.is_some() {
+            let wanted = workload::stateful_set(switch, spec, &settings.pods, live.as_deref());
+            self.ensure_owned(owner, &part(Kind::StatefulSet), wanted, report).await?;
+        }
+        self.grow_claim(workload::storage_size(&spec.storage), report).await?;
+        Ok(live.and_then(|live| live["status"]["replicas"].as_u64()).unwrap_or(0).max(1))
+    }
+
+    async fn grow_claim(&self, wanted: ByteSize, report: &mut Report) -> Result<(), ApiError> {
+        let id = names::claim(&self.switch);
+        // Only a bound claim can grow.
+        let Some(claim) = self.objects.get(&id).await?.filter(|claim| claim["status"]["phase"] == "Bound")
+        else {
+            return Ok(());
+        };
+        let Ok(size) = ByteSize::deserialize(&claim["spec"]["resources"]["requests"]["storage"]) else {
+            return Ok(());
+        };
+        let refusal = if wanted > size {
+            let request = json!({"spec": {"resources": {"requests": {"storage": wanted.to_string()}}}});
+            self.objects.merge(&id, request).await.err().map(|error| error.to_string())
+        } else {
+            (wanted < size).then(|| format!("a volume cannot shrink: set storage.size to {size} or more"))
+        };
+        report.on(&self.switch).warnings.extend(refusal.map(|message| Fault::new("NotResized", message)));
+        Ok(())
+    }
+
+    /// None if the write was refused, which is then a fault of `owner`.
+    pub(super) async fn ensure_owned(
+        &self,
+        owner: &Record,
+        id: &ObjectId,
+        wanted: Value,
+        report: &mut Report,
+    ) -> Result<Option<()>, ApiError> {
+        report.written(&owner.id, self.objects.ensure(id, plan::owned_by(owner, wanted)).await.map(drop))
+    }
+}
+
+fn entry<T: for<'de> Deserialize<'de>>(stored: &BTreeMap<String, String>, name: &str) -> Option<T> {
+    serde_json::from_str(stored.get(name)?).ok()
+}
+
+fn to_json(value: &impl Serialize) -> String {
+    json!(value).to_string()
+}

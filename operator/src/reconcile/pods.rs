@@ -1,0 +1,184 @@
+//! Pushes the config to a Switch's pods, and judges from their answers whether it is live.
+
+use std::{collections::HashMap, net::SocketAddr, time::Duration};
+
+use anyhow::Context;
+use jiff::Timestamp;
+use reqwest::{Certificate, Identity, RequestBuilder};
+use serde_json::{Value, value::RawValue};
+use turnout_model::{
+    Resources,
+    push::{self, PodState, Push},
+};
+
+use super::{Worker, infrastructure::State, report::Report};
+use crate::{
+    digest,
+    pki::Certificates,
+    plan::names::{self, OPERATOR, SWITCH_CONTAINER},
+    status::Fault,
+};
+
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
+const PUSH_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A kept connection to each pod.
+#[derive(Default)]
+pub struct Links(HashMap<SocketAddr, Link>);
+
+struct Link {
+    client: reqwest::Client,
+    url: String,
+    authority: String,
+    renew_at: Timestamp,
+}
+
+impl Link {
+    /// Dials the pod's address, and expects the certificate of the Switch's `host`.
+    fn new(
+        host: &str,
+        address: SocketAddr,
+        certificates: &Certificates,
+        now: Timestamp,
+    ) -> anyhow::Result<Self> {
+        let (own, authority) =
+            (certificates.client(OPERATOR, now)?, certificates.authority.certificate.clone());
+        let client = reqwest::Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .resolve(host, address)
+            .connect_timeout(READ_TIMEOUT)
+            .tls_certs_only([Certificate::from_pem(authority.as_bytes())?])
+            .identity(Identity::from_pem(format!("{}{}", own.key, own.certificate).as_bytes())?)
+            .build()?;
+        Ok(Self {
+            client,
+            url: format!("https://{host}:{}{}", push::PORT, push::PATH),
+            authority,
+            renew_at: own.renew_at,
+        })
+    }
+}
+
+async fn answer(request: RequestBuilder) -> anyhow::Result<PodState> {
+    let response = request.send().await.map_err(reqwest::Error::without_url)?;
+    let status = response.status();
+    anyhow::ensure!(status.is_success(), "{status}: {}", response.text().await?);
+    Ok(response.json().await?)
+}
+
+impl Worker {
+    /// The states of the running pods, if there is one and all have this config.
+    pub(super) async fn push(
+        &mut self,
+        replicas: u64,
+        state: &State,
+        resources: &Resources,
+        report: &mut Report,
+    ) -> anyhow::Result<Option<Vec<PodState>>> {
+        let resources = serde_json::value::to_raw_value(resources)?;
+        let mut links = std::mem::take(&mut self.links.0);
+        let (mut confirmed, mut serving, mut failure) = (Vec::new(), false, None);
+        for ordinal in 0..replicas {
+            let id = names::pod(&self.switch, ordinal);
+            let Some(pod) = self.objects.get(&id).await? else { continue };
+            let (own, plugins) = troubles(&pod);
+            report.on(&self.switch).faults.extend(own);
+            report.on(&self.switch).warnings.extend(plugins);
+            let Some(address) = running_at(&pod) else { continue };
+            serving |= switch_status(&pod)["ready"] == true && pod["metadata"]["deletionTimestamp"].is_null();
+
+            let authority = &state.certificates.authority.certificate;
+            let link = match links.remove(&address) {
+                Some(link) if link.authority == *authority && report.now < link.renew_at => link,
+                _ => Link::new(&names::host(&self.switch), address, &state.certificates, report.now)?,
+            };
+            match self
+                .confirm(&link, &resources)
+                .await
+                .with_context(|| format!("cannot configure the pod {}", id.name))
+            {
+                Ok(state) => confirmed.push(state),
+                Err(error) => failure = Some(format!("{error:#}")),
+            }
+            self.links.0.insert(address, link);
+        }
+
+        if let Some(failure) = &failure {
+            tracing::warn!(switch = %self.switch, "{failure}");
+            report.outcome.failed = true;
+            let reason = if serving { "PushFailed" } else { Fault::PENDING };
+            report.on(&self.switch).faults.push(Fault::new(reason, failure));
+        }
+        if failure.is_some() || !serving {
+            let pod = names::pod(&self.switch, 0).name;
+            let message =
+                format!("waiting for the pod {pod}; if this lasts, describe the Switch and its StatefulSet");
+            report.not_live = Some(Fault::new(Fault::PENDING, message));
+            report.earlier_stands = serving;
+        }
+        Ok((failure.is_none() && !confirmed.is_empty()).then_some(confirmed))
+    }
+
+    async fn confirm(&self, link: &Link, resources: &RawValue) -> anyhow::Result<PodState> {
+        let digest = digest(resources.get().as_bytes());
+        let state = answer(link.client.get(&link.url).timeout(READ_TIMEOUT)).await?;
+        if state.digest.as_ref() == Some(&digest) {
+            return Ok(state);
+        }
+        let push = Push { replaces: state.version, digest, resources };
+        let pushed = answer(link.client.put(&link.url).timeout(PUSH_TIMEOUT).json(&push)).await;
+        self.context.metrics.pushes.with_label_values(&[if pushed.is_ok() { "ok" } else { "error" }]).inc();
+        pushed
+    }
+}
+
+fn container_statuses(pod: &Value) -> impl Iterator<Item = &Value> {
+    ["initContainerStatuses", "containerStatuses"]
+        .into_iter()
+        .flat_map(|list| pod["status"][list].as_array())
+        .flatten()
+}
+
+/// The switch's own container decides, not the pod's phase or readiness: those follow the plugins too.
+fn switch_status(pod: &Value) -> &Value {
+    container_statuses(pod).find(|status| status["name"] == SWITCH_CONTAINER).unwrap_or(&Value::Null)
+}
+
+fn running_at(pod: &Value) -> Option<SocketAddr> {
+    switch_status(pod)["state"].get("running")?;
+    Some(SocketAddr::new(pod["status"]["podIP"].as_str()?.parse().ok()?, push::PORT))
+}
+
+/// What keeps the switch from running, and what keeps its plugins.
+fn troubles(pod: &Value) -> (Vec<Fault>, Vec<Fault>) {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let name = text(&pod["metadata"]["name"]);
+    let conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
+    let unschedulable = conditions.filter(|condition| condition["reason"] == "Unschedulable");
+    let mut own: Vec<_> = unschedulable
+        .map(|condition| {
+            Fault::new(
+                "Unschedulable",
+                format!("the pod {name} has no node: {}", text(&condition["message"])),
+            )
+        })
+        .collect();
+    let mut plugins = Vec::new();
+    for status in container_statuses(pod) {
+        let (container, image) = (text(&status["name"]), text(&status["image"]));
+        // The kubelet alternates between two reasons for each of these, which must not rewrite the status.
+        let cause = match status["state"]["waiting"]["reason"].as_str() {
+            None | Some("ContainerCreating" | "PodInitializing") => continue,
+            Some(reason) if reason.contains("Image") => format!("cannot get the image {image}"),
+            Some(_) => "does not start: see its log and the pod's Events".to_owned(),
+        };
+        let message = format!("the container {container} of the pod {name} {cause}");
+        if container.starts_with(names::PLUGIN_CONTAINER_PREFIX) {
+            plugins.push(Fault::new("PluginDown", message));
+        } else {
+            own.push(Fault::new("PodFailing", message));
+        }
+    }
+    (own, plugins)
+}

@@ -1,0 +1,71 @@
+//! Looks up the Services that a Switch sends to.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+use turnout_model::{Resources, SwitchSpec};
+
+use super::{Worker, report::Report};
+use crate::{
+    kubernetes::{ApiError, Kind},
+    plan::egress::{self, Services},
+    status::Fault,
+};
+
+impl Worker {
+    /// Returns the egress rules, and holds each Route that names anything but a real Service:
+    /// it goes to the pods as invalid, with its own spec as the one to keep queueing under.
+    pub(super) async fn resolve_traffic(
+        &self,
+        spec: &SwitchSpec,
+        resources: &mut Resources,
+        report: &mut Report,
+    ) -> Result<Vec<Value>, ApiError> {
+        let (namespace, domain) = (&self.switch.namespace, &self.context.settings.cluster_domain);
+        let services = self.read_services(spec, resources).await?;
+        let transports = spec.transports.iter();
+        let mut rules: Vec<_> = transports
+            .flat_map(|transport| egress::transport_rules(transport, namespace, domain, &services))
+            .collect();
+
+        for route in &mut resources.routes {
+            let Ok(spec) = &route.spec else { continue };
+            let named = egress::route_services(namespace, spec);
+            match named
+                .iter()
+                .map(|(id, port)| egress::service_rule(id, *port, &services))
+                .collect::<Result<Vec<_>, _>>()
+            {
+                Ok(allowed) => rules.extend(allowed.into_iter().flatten()),
+                Err(cause) => {
+                    let message = format!("{cause}. Until then the Route's messages are queued and held");
+                    report
+                        .on(&Kind::Route.id(namespace, &route.name))
+                        .faults
+                        .push(Fault::new("BadService", &message));
+                    resources.last_valid_routes.insert(route.name.clone(), spec.clone());
+                    route.spec = Err(message);
+                }
+            }
+        }
+        Ok(rules)
+    }
+
+    async fn read_services(&self, spec: &SwitchSpec, resources: &Resources) -> Result<Services, ApiError> {
+        let (namespace, settings) = (&self.switch.namespace, &self.context.settings);
+        let routes = resources.routes.iter().filter_map(|route| route.spec.as_ref().ok());
+        let of_routes = routes.flat_map(|route| egress::route_services(namespace, route)).map(|(id, _)| id);
+        let far_ends = spec.transports.iter().flat_map(egress::far_ends);
+        let of_transports =
+            far_ends.filter_map(|end| end.service(namespace, &settings.cluster_domain)).map(|(id, _)| id);
+        let named: BTreeSet<_> = of_routes.chain(of_transports).collect();
+
+        let mut services = Services::new();
+        for id in named {
+            if settings.namespaces.is_empty() || settings.namespaces.contains(&id.namespace) {
+                services.extend(self.objects.get(&id).await?.map(|service| (id, service)));
+            }
+        }
+        Ok(services)
+    }
+}
