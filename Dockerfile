@@ -1,0 +1,23 @@
+# One image with both programs. The builder needs Rust, a C compiler, a static libc and CA roots.
+ARG BUILDER=rust:1.95-bookworm
+
+FROM ${BUILDER} AS build
+# release or dev
+ARG PROFILE=release
+WORKDIR /src
+COPY . .
+# Static, because `turnout` is also copied into plugins' images. Naming the target keeps that flag away
+# from build scripts and macros.
+RUN target=$(rustc --print host-tuple) \
+ && RUSTFLAGS="-C target-feature=+crt-static" \
+    cargo build --locked --workspace --bins --profile "$PROFILE" --target "$target" \
+ && built=target/$target/$(if [ "$PROFILE" = dev ]; then echo debug; else echo "$PROFILE"; fi) \
+ && install -D -s -t /out/usr/local/bin "$built/turnout" "$built/turnout-operator" \
+ && install -D -m 644 -t /out/etc/ssl/certs /etc/ssl/certs/ca-certificates.crt \
+ && install -D -m 644 -t /out/usr/share/doc/turnout LICENSE
+
+FROM scratch
+COPY --from=build /out /
+ENV PATH=/usr/local/bin
+USER 65532:65532
+ENTRYPOINT ["turnout"]
