@@ -1,0 +1,78 @@
+//! The `turnout` command.
+
+use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
+
+use anyhow::Context;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use tracing_subscriber::EnvFilter;
+
+use crate::serve;
+
+/// A store-and-forward message switch that never loses an acknowledged message.
+#[derive(Parser)]
+#[command(name = "turnout", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// How log lines are written to standard error. TURNOUT_LOG sets their level, such as `debug`.
+    #[arg(long, global = true, env = "TURNOUT_LOG_FORMAT", default_value = "text", help_heading = "Logging")]
+    log_format: LogFormat,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the switch
+    Serve(Box<serve::Options>),
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct DataDirOption {
+    /// Where the switch keeps its queue and admin socket [default: `turnout` in the user's data directory]
+    #[arg(long, env = "TURNOUT_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+}
+
+impl DataDirOption {
+    pub fn path(&self) -> anyhow::Result<PathBuf> {
+        let default = || Some(dirs::data_dir()?.join("turnout"));
+        self.data_dir.clone().or_else(default).context("this user has no data directory: pass --data-dir")
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    start_logging(cli.log_format);
+    let runtime = tokio::runtime::Runtime::new().context("cannot start");
+    let result = runtime.and_then(|runtime| {
+        let result = runtime.block_on(run(cli.command));
+        // A read of standard input would otherwise keep the process waiting.
+        runtime.shutdown_background();
+        result
+    });
+    result.map(|()| ExitCode::SUCCESS).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+async fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Serve(options) => serve::run(*options).await,
+    }
+}
+
+fn start_logging(format: LogFormat) {
+    let filter = EnvFilter::try_from_env("TURNOUT_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
+    let logs =
+        tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    match format {
+        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+}

@@ -1,0 +1,236 @@
+//! The state of the queue, and the turn that moves it on. The other modules each add one job to `Core`.
+
+use std::{collections::BTreeSet, sync::Arc, time::Instant};
+
+use foldhash::HashSet;
+use prometheus::local::LocalHistogram;
+use tokio::sync::{broadcast, oneshot};
+use turnout_model::{Config, Resources, compile};
+use turnout_wire::{Priority, Settlement};
+
+use super::{
+    Command, Event,
+    alarms::{Alarm, Alarms},
+    command::ConsumerId,
+    consumers::Consumers,
+    dedup::Dedup,
+    history::History,
+    ids::{Ids, Secrets},
+    ingest::OpenRun,
+    lanes::Lanes,
+    leases::Leases,
+    room::Room,
+    windows::Windows,
+};
+use crate::{
+    metrics::Metrics,
+    store::{LaneId, Millis, Result, Seq, Store},
+};
+
+/// How long a settlement that nobody waits for may wait to share a commit.
+const LINGER: Millis = 20;
+/// A smaller step back of the clock only makes alarms that much later.
+const CLOCK_JUMP: Millis = 1000;
+
+pub(super) struct Core {
+    pub store: Store,
+    pub config: Arc<Config>,
+    pub now: Millis,
+    pub alias_key: [u8; 32],
+    pub ids: Ids,
+    pub dedup: Dedup,
+    pub windows: Windows,
+    pub room: Room,
+    pub open_run: Option<OpenRun>,
+    pub lanes: Lanes,
+    pub consumers: Consumers,
+    pub leases: Leases,
+    pub alarms: Alarms,
+    /// Lanes that may have something to hand over. Whatever unblocks a lane must put it here.
+    pub woken: HashSet<LaneId>,
+    /// Segments in memory that differ from their rows.
+    pub unsaved: BTreeSet<(Seq, LaneId, Priority)>,
+    /// Runs that lost messages, and may be worth compacting.
+    pub thinned: BTreeSet<Seq>,
+    pub history: History,
+    pub events: broadcast::Sender<Event>,
+    pub metrics: Arc<Metrics>,
+    pub delivery_latency: LocalHistogram,
+    answers: Vec<Box<dyn FnOnce()>>,
+    finishing: Vec<ConsumerId>,
+}
+
+impl Core {
+    pub fn load(
+        store: Store,
+        now: Millis,
+        metrics: Arc<Metrics>,
+        events: broadcast::Sender<Event>,
+    ) -> Result<Self> {
+        let secrets = Secrets::load(&store)?;
+        store.rewind_retries(now)?;
+        let mut core = Self {
+            config: Arc::new(compile(&Resources::default(), None)),
+            now,
+            alias_key: secrets.alias_key,
+            ids: Ids::load(&store, &secrets)?,
+            dedup: Dedup::load(&store, &secrets, now)?,
+            windows: Windows::load(&store, now)?,
+            room: Room::default(),
+            open_run: None,
+            lanes: Lanes::load(&store, now)?,
+            consumers: Consumers::default(),
+            leases: Leases::new(rand::random::<u64>() >> 2),
+            alarms: Alarms::default(),
+            woken: HashSet::default(),
+            unsaved: BTreeSet::new(),
+            thinned: BTreeSet::new(),
+            history: History::default(),
+            events,
+            delivery_latency: metrics.delivery_latency.local(),
+            metrics,
+            answers: Vec::new(),
+            finishing: Vec::new(),
+            store,
+        };
+        core.alarms.no_later(Alarm::ExpireStored, now);
+        core.commit()?;
+        Ok(core)
+    }
+
+    pub fn configure(&mut self, config: Arc<Config>) {
+        self.lanes.retarget(&config, self.now);
+        self.woken.extend(self.lanes.with_backlog(""));
+        self.config = config;
+        self.room = Room::default();
+        self.schedule_upkeep();
+    }
+
+    /// When the next turn is due if no command comes first.
+    pub fn next_turn(&self) -> Option<Millis> {
+        if self.woken.is_empty() { self.alarms.next() } else { Some(self.now) }
+    }
+
+    pub fn turn(&mut self, now: Millis, commands: impl IntoIterator<Item = Command>) -> Result<()> {
+        self.set_clock(now)?;
+        for command in commands {
+            self.obey(command)?;
+        }
+        if !self.answers.is_empty() {
+            self.commit()?;
+        }
+        for alarm in self.alarms.take_due(now) {
+            self.ring(alarm)?;
+        }
+        self.dispatch()?;
+        for consumer in self.finishing.drain(..) {
+            self.consumers.remove(consumer);
+        }
+        self.delivery_latency.flush();
+        if self.store.has_uncommitted()
+            || !self.unsaved.is_empty()
+            || self.windows.changed()
+            || self.dedup.changed()
+        {
+            self.alarms.no_later(Alarm::Commit, now + LINGER);
+        }
+        Ok(())
+    }
+
+    fn set_clock(&mut self, now: Millis) -> Result<()> {
+        let back = self.now - now;
+        self.now = now;
+        if back >= CLOCK_JUMP {
+            tracing::warn!(milliseconds = back, "the clock went back; moving leases and retries with it");
+            self.alarms.rewind(back);
+            self.windows.rewind(now);
+            self.store.rewind_retries(now)?;
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, command: Command) -> Result<()> {
+        match command {
+            Command::Configure(config, done) => {
+                self.configure(config);
+                let _ = done.send(());
+            }
+            Command::Publish(publish, done) => {
+                let outcomes = self.publish_once(publish)?;
+                self.after_commit(done, outcomes);
+            }
+            Command::Subscribe(id, subscribe, sink) => {
+                let credit = subscribe.credit;
+                self.consumers.add(id, subscribe, sink);
+                self.obey(Command::Grant(id, credit))?;
+            }
+            Command::Grant(id, credit) => {
+                if let Some(prefix) = self.consumers.grant(id, credit) {
+                    self.woken.extend(self.lanes.with_backlog(prefix));
+                }
+            }
+            Command::Finish(id) => self.finishing.push(id),
+            Command::Unsubscribe(id) => {
+                self.consumers.remove(id);
+                for span in self.leases.take_of_consumer(id, &mut self.alarms) {
+                    self.settle(span, &Settlement::Released)?;
+                }
+            }
+            Command::Settle { owner, receipts, settlement, done } => {
+                let mut settled = 0;
+                for span in self.leases.take(&receipts, &owner, &mut self.alarms) {
+                    settled += span.len();
+                    self.settle(span, &settlement)?;
+                }
+                if let Some(done) = done {
+                    self.after_commit(done, settled);
+                }
+            }
+            Command::Admin(work) => {
+                self.save()?;
+                work.0(self)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn ring(&mut self, alarm: Alarm) -> Result<()> {
+        match alarm {
+            Alarm::Commit => self.commit(),
+            Alarm::Wake(lane) => {
+                self.woken.insert(lane);
+                Ok(())
+            }
+            Alarm::LeaseEnds(handover) => self.time_out(handover),
+            Alarm::Expire(lane) => self.expire_in_memory(lane),
+            Alarm::ExpireStored => self.expire_stored(),
+            Alarm::Compact => self.compact(),
+            Alarm::Upkeep => self.upkeep(),
+        }
+    }
+
+    /// The only way to acknowledge anything. If the commit fails, the answer is dropped with the core.
+    pub fn after_commit<T: 'static>(&mut self, to: oneshot::Sender<T>, answer: T) {
+        self.answers.push(Box::new(move || drop(to.send(answer))));
+    }
+
+    /// Writes all that so far changed only in memory.
+    pub fn save(&mut self) -> Result<()> {
+        self.close_run()?;
+        self.save_segments()?;
+        self.dedup.save(&self.store)?;
+        self.windows.save(&self.store)
+    }
+
+    pub fn commit(&mut self) -> Result<()> {
+        self.save()?;
+        if self.store.has_uncommitted() {
+            let started = Instant::now();
+            self.store.commit()?;
+            self.metrics.commit_latency.observe(started.elapsed().as_secs_f64());
+        }
+        self.alarms.cancel(Alarm::Commit);
+        self.answers.drain(..).for_each(|send| send());
+        Ok(())
+    }
+}

@@ -1,0 +1,113 @@
+//! The live feed of what the switch does. It costs nothing while nobody listens, and holds no bodies.
+
+use std::ops::Range;
+
+use jiff::Timestamp;
+use serde::Serialize;
+use turnout_wire::{Address, Message, Text, Uuid};
+
+use super::{core::Core, timestamp};
+use crate::store::{LaneId, Result, Seq};
+
+#[derive(Debug, Clone, Serialize)]
+#[serde(untagged)]
+pub enum Event {
+    /// An accepted message, with a Route for each of its deliveries.
+    Ingress {
+        id: Uuid,
+        protocol: String,
+        sender_masked: String,
+        routes: Vec<Text>,
+        ts: Timestamp,
+    },
+    /// A message that was refused or was a duplicate.
+    Discard {
+        source: Address,
+        reason: &'static str,
+        detail: String,
+        ts: Timestamp,
+    },
+    /// `state` is that of a final state, or `retry`.
+    Delivery {
+        id: Uuid,
+        route: Text,
+        destination: Address,
+        state: &'static str,
+        ts: Timestamp,
+    },
+    Plugin {
+        name: Text,
+        up: bool,
+        ts: Timestamp,
+    },
+    ConfigApplied {
+        restart_required: Vec<String>,
+        ts: Timestamp,
+    },
+}
+
+impl Event {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Ingress { .. } => "ingress",
+            Self::Discard { .. } => "discard",
+            Self::Delivery { .. } => "delivery",
+            Self::Plugin { .. } => "plugin",
+            Self::ConfigApplied { .. } => "config_applied",
+        }
+    }
+
+    pub(super) fn ingress(
+        id: Uuid,
+        source: &Address,
+        message: &Message,
+        routes: impl Iterator<Item = Text>,
+        ts: Timestamp,
+    ) -> Self {
+        let protocol = source.protocol().to_owned();
+        let sender_masked = format!("{protocol}:{}", masked(&message.sender));
+        Self::Ingress { id, protocol, sender_masked, routes: routes.collect(), ts }
+    }
+}
+
+fn masked(sender: &str) -> String {
+    match sender.chars().collect::<Vec<_>>().as_slice() {
+        [a, b, _, _, _, .., w, x, y, z] => format!("{a}{b}****{w}{x}{y}{z}"),
+        _ => "****".to_owned(),
+    }
+}
+
+impl Core {
+    pub fn announce(&self, event: impl FnOnce(Timestamp) -> Event) {
+        if self.events.receiver_count() > 0 {
+            let _ = self.events.send(event(timestamp(self.now)));
+        }
+    }
+
+    pub fn announce_deliveries(&mut self, lane: LaneId, seqs: Range<Seq>, state: &'static str) -> Result<()> {
+        if self.events.receiver_count() == 0 {
+            return Ok(());
+        }
+        for seq in seqs {
+            let id = self.summary(seq)?.map_or(self.ids.id(seq, self.now), |summary| summary.id);
+            let key = &self.lanes[lane].key;
+            self.announce(|ts| Event::Delivery {
+                id,
+                route: key.route.clone(),
+                destination: key.destination.clone(),
+                state,
+                ts,
+            });
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn short_senders_are_hidden_whole() {
+        assert_eq!(super::masked("12345678"), "****");
+        assert_eq!(super::masked("é23456789"), "é2****6789");
+    }
+}

@@ -1,0 +1,222 @@
+//! How the rest of the switch reaches the queue.
+
+use std::{
+    ops::Range,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures_util::{Stream, StreamExt};
+use tokio::sync::{broadcast, mpsc, oneshot};
+use turnout_model::Config;
+use turnout_wire::{Address, Code, Credit, Delivery, Fault, Message, Outcome, Settlement, Text};
+
+use super::{
+    Command, Cursor, Entry, Event, Filter, Page, Publish, Replayed, Snapshot, Subscribe, Trace,
+    command::{Admin, ConsumerId},
+    core::Core,
+};
+use crate::store;
+
+const EVENT_BACKLOG: usize = 4096;
+const PAUSE_WHEN_FULL: Duration = Duration::from_millis(500);
+
+/// A command takes its place in line when the method is called, so answers may be awaited later.
+#[derive(Clone)]
+pub struct Engine {
+    commands: mpsc::UnboundedSender<Command>,
+    pub(super) events: broadcast::Sender<Event>,
+}
+
+async fn answer<T>(reply: oneshot::Receiver<T>) -> Result<T, Fault> {
+    let cause = "the switch is stopping or cannot write to its store; try again";
+    reply.await.map_err(|_| Fault::new(Code::Unavailable, cause))
+}
+
+impl Engine {
+    /// A handle, and the commands that it will send.
+    pub fn channel() -> (Self, mpsc::UnboundedReceiver<Command>) {
+        let (commands, receiver) = mpsc::unbounded_channel();
+        (Self { commands, events: broadcast::Sender::new(EVENT_BACKLOG) }, receiver)
+    }
+
+    fn send(&self, command: Command) {
+        // If the engine has stopped, dropping the command tells whoever waits for it.
+        let _ = self.commands.send(command);
+    }
+
+    /// Returns once every later command sees this config.
+    pub async fn configure(&self, config: Arc<Config>) -> Result<(), Fault> {
+        let (done, reply) = oneshot::channel();
+        self.send(Command::Configure(config, done));
+        answer(reply).await
+    }
+
+    /// An outcome for each message, once what was accepted is on disk.
+    pub fn publish(&self, publish: Publish) -> impl Future<Output = Vec<Outcome>> + use<> {
+        let (count, (done, reply)) = (publish.messages.len(), oneshot::channel());
+        self.send(Command::Publish(publish, done));
+        async move { answer(reply).await.unwrap_or_else(|fault| vec![Outcome::Refused(fault); count]) }
+    }
+
+    /// For a source that cannot be told: waits while the store is full or failing, and the caller reads
+    /// no more from the source meanwhile. Any other refusal is final, and has been counted.
+    pub async fn publish_patiently(&self, source: Address, mut messages: Vec<Message>) {
+        loop {
+            let outcomes = self.publish(Publish::from_transport(source.clone(), messages.clone())).await;
+            let mut outcomes = outcomes.into_iter();
+            messages.retain(|_| {
+                matches!(
+                    outcomes.next(),
+                    Some(Outcome::Refused(Fault { code: Code::StoreFull | Code::Unavailable, .. }))
+                )
+            });
+            if messages.is_empty() {
+                return;
+            }
+            tokio::time::sleep(PAUSE_WHEN_FULL).await;
+        }
+    }
+
+    pub fn subscribe(&self, subscribe: Subscribe) -> Subscription {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let (id, (sink, deliveries)) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), mpsc::unbounded_channel());
+        self.send(Command::Subscribe(id, subscribe, sink));
+        Subscription { id, engine: self.clone(), deliveries, finished: false }
+    }
+
+    /// Reaches the disk with the next commit. Receipts that are not live leases of `owner` are ignored.
+    pub fn settle(&self, owner: Text, receipts: Vec<Range<u64>>, settlement: Settlement) {
+        self.send(Command::Settle { owner, receipts, settlement, done: None });
+    }
+
+    /// Returns how many deliveries it settled, once they and all earlier settlements are on disk.
+    pub fn settle_durably(
+        &self,
+        owner: Text,
+        receipts: Vec<Range<u64>>,
+        settlement: Settlement,
+    ) -> impl Future<Output = Result<u64, Fault>> + use<> {
+        let (done, reply) = oneshot::channel();
+        self.send(Command::Settle { owner, receipts, settlement, done: Some(done) });
+        answer(reply)
+    }
+
+    pub fn events(&self) -> broadcast::Receiver<Event> {
+        self.events.subscribe()
+    }
+
+    pub fn announce(&self, event: Event) {
+        let _ = self.events.send(event);
+    }
+
+    /// Runs `work` on the engine's thread, and answers once what it saw and did is on disk.
+    fn admin<T: Send + 'static, F: FnOnce(&mut Core) -> store::Result<T> + Send + 'static>(
+        &self,
+        work: F,
+    ) -> impl Future<Output = Result<T, Fault>> + use<T, F> {
+        let (done, reply) = oneshot::channel();
+        self.send(Command::Admin(Admin(Box::new(move |core| {
+            let result = work(core)?;
+            core.after_commit(done, result);
+            Ok(())
+        }))));
+        answer(reply)
+    }
+
+    pub async fn snapshot(&self) -> Result<Snapshot, Fault> {
+        self.admin(Core::snapshot).await
+    }
+
+    /// By the switch's id or the publisher's own key.
+    pub async fn trace(&self, id: String) -> Result<Option<Trace>, Fault> {
+        self.admin(move |core| core.trace(&id)).await
+    }
+
+    /// Up to `limit` deliveries, newest first. It takes many short turns, so a long search delays no message.
+    pub async fn list(&self, filter: Filter, from: Option<Cursor>, limit: usize) -> Result<Page, Fault> {
+        let mut page = Page { entries: Vec::new(), next: Some(from.unwrap_or(Cursor::START)) };
+        while let Some(from) = page.next
+            && page.entries.len() < limit
+        {
+            let (filter, wanted) = (filter.clone(), limit - page.entries.len());
+            let step = self.admin(move |core| core.list(&filter, from, wanted)).await?;
+            page.entries.extend(step.entries);
+            page.next = step.next;
+        }
+        Ok(page)
+    }
+
+    /// A dead letter, with its message unless that is damaged.
+    pub async fn letter(&self, id: u64) -> Result<Option<(Entry, Option<Message>)>, Fault> {
+        self.admin(move |core| core.show_letter(id)).await
+    }
+
+    /// Queues dead letters again, in the order given. Give it a page of ids at a time.
+    pub async fn replay(&self, letters: Vec<u64>) -> Result<Replayed, Fault> {
+        self.admin(move |core| core.replay(&letters)).await
+    }
+
+    /// Deletes dead letters, and returns how many there were. Give it a page of ids at a time.
+    pub async fn purge(&self, letters: Vec<u64>) -> Result<u64, Fault> {
+        self.admin(move |core| core.purge(&letters)).await
+    }
+
+    /// The durable values whose keys start with `prefix`. Keys under `engine/` are the engine's own.
+    pub async fn state_under(&self, prefix: String) -> Result<Vec<(String, Vec<u8>)>, Fault> {
+        self.admin(move |core| core.store.state_under(&prefix)).await
+    }
+
+    /// Sets a durable value, or with `None` deletes it.
+    pub fn set_state(
+        &self,
+        key: String,
+        value: Option<Vec<u8>>,
+    ) -> impl Future<Output = Result<(), Fault>> + use<> {
+        self.admin(move |core| core.store.set_state(&key, value.as_deref()))
+    }
+}
+
+/// A stream of deliveries, as far as credit was granted. It ends if the engine stops or has to reopen
+/// its store, and then all leases are void. Dropping it gives back what was not settled.
+pub struct Subscription {
+    id: ConsumerId,
+    engine: Engine,
+    deliveries: mpsc::UnboundedReceiver<Vec<Delivery>>,
+    finished: bool,
+}
+
+impl Subscription {
+    pub fn grant(&self, credit: Credit) {
+        self.engine.send(Command::Grant(self.id, credit));
+    }
+
+    /// Ends the subscription, and returns the deliveries not yet taken from it. All its leases run on.
+    pub async fn finish(mut self) -> Vec<Delivery> {
+        self.engine.send(Command::Finish(self.id));
+        let rest = (&mut self).concat().await;
+        self.finished = true;
+        rest
+    }
+}
+
+impl Stream for Subscription {
+    type Item = Vec<Delivery>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.deliveries.poll_recv(context)
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        if !self.finished {
+            self.engine.send(Command::Unsubscribe(self.id));
+        }
+    }
+}

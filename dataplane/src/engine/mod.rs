@@ -1,0 +1,66 @@
+//! The queue. A message moves one way: `admit` -> store -> `dispatch` -> a transport -> `settle`.
+//!
+//! Transports hold an [`Engine`], which sends [`Command`]s to one thread (`worker`). That thread owns
+//! the `Core` and works in turns: take every waiting command, commit once, answer, then hand out
+//! deliveries. So nothing is acknowledged or delivered before it is on disk, and one fsync serves all
+//! that arrived during the last one. The core is told the time, so tests run it on a fake clock.
+//!
+//! Open deliveries wait in a `Lane` for each Route and destination, and move about as `Span`s of
+//! consecutive messages, which is why a batch costs little more than a message.
+
+mod admit;
+mod alarms;
+mod backlog;
+mod command;
+mod consumers;
+mod core;
+mod dedup;
+mod dispatch;
+mod events;
+mod expiry;
+mod handle;
+mod history;
+mod ids;
+mod ingest;
+mod inspect;
+mod lanes;
+mod leases;
+mod letters;
+mod producers;
+mod report;
+mod room;
+mod settle;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+mod windows;
+mod worker;
+
+use std::time::Duration;
+
+pub use command::{Command, Producer, Publish, Selector, Subscribe};
+pub use events::Event;
+pub use handle::{Engine, Subscription};
+pub use report::{Cursor, Entry, Filter, LaneReport, Page, Replayed, RouteCounts, Snapshot, State, Trace};
+pub use worker::Worker;
+
+use crate::store::Millis;
+
+/// The most deliveries that one turn spends on one destination or one chore, so that none holds up the rest.
+const EFFORT: u64 = 1024;
+
+fn after(start: Millis, duration: Duration) -> Millis {
+    start.saturating_add(duration.as_millis().try_into().unwrap_or(Millis::MAX))
+}
+
+fn between(earlier: Millis, later: Millis) -> Duration {
+    Duration::from_millis(later.saturating_sub(earlier).try_into().unwrap_or(0))
+}
+
+pub fn wall_clock() -> Millis {
+    jiff::Timestamp::now().as_millisecond()
+}
+
+pub fn timestamp(at: Millis) -> jiff::Timestamp {
+    jiff::Timestamp::from_millisecond(at).unwrap_or(jiff::Timestamp::MAX)
+}

@@ -1,0 +1,7 @@
+//! The core on real SQLite and a fake clock.
+
+mod model;
+mod queue;
+mod rig;
+mod scheduling;
+mod storage;

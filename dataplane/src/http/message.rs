@@ -1,0 +1,202 @@
+//! A message as JSON, and as HTTP headers.
+
+use std::{fmt::Display, time::Duration};
+
+use axum::http::{HeaderMap, header::CONTENT_TYPE};
+use base64::{Engine, engine::general_purpose::STANDARD};
+use jiff::Timestamp;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use turnout_wire::{Attachment, Bytes, Fault, Message, Priority, Text};
+
+use super::{body::at_most, error::bad_request};
+
+pub const HEADER_PREFIX: &str = "turnout-header-";
+
+/// A message's own fields. The same shape is published in a batch, and received.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct JsonMessage {
+    #[serde(skip_serializing_if = "str::is_empty")]
+    key: Text,
+    kind: Text,
+    priority: Priority,
+    content_type: Text,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    sender: Text,
+    #[serde(skip_serializing)]
+    ttl: Option<String>,
+    hops: u8,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    created_at: Option<Timestamp>,
+    #[serde(
+        skip_serializing_if = "Vec::is_empty",
+        serialize_with = "write_headers",
+        deserialize_with = "read_headers"
+    )]
+    headers: Vec<(Text, Text)>,
+    #[serde(
+        skip_serializing_if = "Vec::is_empty",
+        deserialize_with = "at_most::<{ Message::MAX_ATTACHMENTS }, _, _>"
+    )]
+    attachments: Vec<JsonAttachment>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body: Option<Text>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body_base64: Option<Base64>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct JsonAttachment {
+    filename: Text,
+    mime: Text,
+    data_base64: Base64,
+}
+
+struct Base64(Bytes);
+
+impl Serialize for Base64 {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&STANDARD.encode(&self.0))
+    }
+}
+
+impl<'de> Deserialize<'de> for Base64 {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let decoded = STANDARD.decode(String::deserialize(deserializer)?);
+        decoded
+            .map(|bytes| Self(bytes.into()))
+            .map_err(|error| de::Error::custom(format!("invalid base64: {error}")))
+    }
+}
+
+fn write_headers<S: Serializer>(headers: &[(Text, Text)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(headers.iter().map(|(name, value)| (name, value)))
+}
+
+fn read_headers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(Text, Text)>, D::Error> {
+    struct Visitor;
+
+    impl<'de> de::Visitor<'de> for Visitor {
+        type Value = Vec<(Text, Text)>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+            f.write_str("an object of strings")
+        }
+
+        fn visit_map<A: de::MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+            let entries = std::iter::from_fn(|| map.next_entry().transpose());
+            match entries.take(Message::MAX_HEADERS + 1).collect::<Result<Vec<_>, _>>()? {
+                headers if headers.len() <= Message::MAX_HEADERS => Ok(headers),
+                _ => Err(de::Error::custom(format!("there are over {} headers", Message::MAX_HEADERS))),
+            }
+        }
+    }
+
+    deserializer.deserialize_map(Visitor)
+}
+
+impl From<Message> for JsonMessage {
+    fn from(message: Message) -> Self {
+        let Message { key, kind, sender, content_type, priority, hops, headers, .. } = message;
+        let body = Text::try_from(message.body.clone()).ok();
+        let attachments = message.attachments.into_iter().map(|Attachment { filename, mime, data }| {
+            JsonAttachment { filename, mime, data_base64: Base64(data) }
+        });
+        Self {
+            key,
+            kind,
+            priority,
+            content_type,
+            sender,
+            ttl: None,
+            hops,
+            created_at: message.created_at.and_then(|nanos| Timestamp::from_nanosecond(nanos.into()).ok()),
+            headers,
+            attachments: attachments.collect(),
+            body_base64: body.is_none().then_some(Base64(message.body)),
+            body,
+        }
+    }
+}
+
+impl TryFrom<JsonMessage> for Message {
+    type Error = Fault;
+
+    fn try_from(json: JsonMessage) -> Result<Self, Fault> {
+        let JsonMessage { key, kind, sender, content_type, priority, hops, headers, .. } = json;
+        let attachments =
+            json.attachments.into_iter().map(|JsonAttachment { filename, mime, data_base64 }| Attachment {
+                filename,
+                mime,
+                data: data_base64.0,
+            });
+        Ok(Self {
+            id: None,
+            key,
+            kind,
+            sender,
+            content_type,
+            priority,
+            ttl: json.ttl.map(|ttl| positive_duration("ttl", &ttl)).transpose()?,
+            hops,
+            created_at: json.created_at.map(|at| nanoseconds("createdAt", at)).transpose()?,
+            headers,
+            attachments: attachments.collect(),
+            body: match (json.body, json.body_base64) {
+                (Some(_), Some(_)) => return Err(bad_request("a message has both body and bodyBase64")),
+                (text, binary) => {
+                    text.map(Text::into_bytes).or(binary.map(|binary| binary.0)).unwrap_or_default()
+                }
+            },
+        })
+    }
+}
+
+fn invalid(name: &str, cause: impl Display) -> Fault {
+    bad_request(format!("{name} is invalid: {cause}"))
+}
+
+pub fn duration(name: &str, text: &str) -> Result<Duration, Fault> {
+    humantime::parse_duration(text)
+        .map_err(|_| invalid(name, format!("{text:?} is not a duration such as 30s or 6h")))
+}
+
+pub fn positive_duration(name: &str, text: &str) -> Result<Duration, Fault> {
+    Some(duration(name, text)?)
+        .filter(|duration| duration.as_millis() > 0)
+        .ok_or_else(|| invalid(name, "it is under 1ms"))
+}
+
+fn nanoseconds(name: &str, at: Timestamp) -> Result<i64, Fault> {
+    at.as_nanosecond().try_into().map_err(|_| invalid(name, "the year is not between 1678 and 2261"))
+}
+
+/// The message that these request headers describe, as yet without its body.
+pub fn from_headers(headers: &HeaderMap) -> Result<Message, Fault> {
+    let mut message = Message::default();
+    for (name, value) in headers {
+        let name = name.as_str();
+        let text = || str::from_utf8(value.as_bytes()).map_err(|_| invalid(name, "it is not UTF-8"));
+        match name {
+            _ if name == CONTENT_TYPE => message.content_type = text()?.into(),
+            "idempotency-key" => message.key = text()?.into(),
+            "turnout-kind" => message.kind = text()?.into(),
+            "turnout-sender" => message.sender = text()?.into(),
+            "turnout-priority" => message.priority = text()?.parse().map_err(|error| invalid(name, error))?,
+            "turnout-ttl" => message.ttl = Some(positive_duration(name, text()?)?),
+            "turnout-hops" => {
+                message.hops = text()?.parse().map_err(|_| invalid(name, "it is not from 0 to 255"))?
+            }
+            "turnout-created-at" => {
+                message.created_at =
+                    Some(nanoseconds(name, text()?.parse().map_err(|error| invalid(name, error))?)?);
+            }
+            _ if let Some(name) = name.strip_prefix(HEADER_PREFIX) => {
+                message.headers.push((name.into(), text()?.into()))
+            }
+            _ => {}
+        }
+    }
+    Ok(message)
+}

@@ -1,0 +1,102 @@
+//! `POST /v1/publish/ADDRESS` and `POST /v1/batch/ADDRESS`.
+
+use axum::{
+    Json,
+    body::Body,
+    extract::State,
+    http::{HeaderMap, StatusCode},
+};
+use serde::{Deserialize, Serialize};
+use turnout_wire::{Fault, Message, Outcome, Refusal, Uuid};
+
+use super::{
+    body::{self, at_most},
+    caller::ActingAs,
+    error::ApiResult,
+    message::{self, JsonMessage},
+};
+use crate::{engine::Publish, switch::Switch};
+
+const MAX_BATCH_MESSAGES: usize = 10_000;
+const JSON_OVERHEAD_BYTES: usize = 1 << 20;
+
+#[derive(Serialize)]
+pub struct Accepted {
+    id: Uuid,
+    deliveries: u32,
+    duplicate: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    refused: Vec<Refusal>,
+}
+
+fn accepted(outcome: Outcome) -> Result<Accepted, Fault> {
+    match outcome {
+        Outcome::Accepted { id, deliveries, refused } => {
+            Ok(Accepted { id, deliveries, duplicate: false, refused })
+        }
+        Outcome::Duplicate { id } => Ok(Accepted { id, deliveries: 0, duplicate: true, refused: Vec::new() }),
+        Outcome::Refused(fault) => Err(fault),
+    }
+}
+
+/// The body may have taken a while to arrive, so the credential is checked again.
+async fn submit(
+    switch: &Switch,
+    ActingAs(credential, source): ActingAs,
+    messages: Vec<Message>,
+) -> Result<Vec<Outcome>, Fault> {
+    switch.renew(&credential)?.check(&source)?;
+    Ok(switch.engine.publish(Publish::from_client(credential.client.name.clone(), source, messages)).await)
+}
+
+pub async fn one(
+    State(switch): State<Switch>,
+    caller: ActingAs,
+    headers: HeaderMap,
+    body: Body,
+) -> ApiResult<(StatusCode, Json<Accepted>)> {
+    let message = message::from_headers(&headers)?;
+    let (body, _reservation) = body::read(&switch, body, switch.config().settings.max_message).await?;
+    let outcome = submit(&switch, caller, vec![Message { body, ..message }]).await?.pop();
+    Ok((StatusCode::ACCEPTED, Json(accepted(outcome.expect("each message has an outcome"))?)))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Batch {
+    #[serde(deserialize_with = "at_most::<MAX_BATCH_MESSAGES, _, _>")]
+    messages: Vec<JsonMessage>,
+}
+
+#[derive(Serialize)]
+pub struct BatchResults {
+    /// One for each message, in order.
+    results: Vec<BatchResult>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum BatchResult {
+    Accepted(Accepted),
+    Refused(Fault),
+}
+
+/// 202 if all were accepted, and 207 if only some were. If none was, the first refusal is the error.
+pub async fn batch(
+    State(switch): State<Switch>,
+    caller: ActingAs,
+    body: Body,
+) -> ApiResult<(StatusCode, Json<BatchResults>)> {
+    let limit = switch.config().settings.max_message / 3 * 4 + JSON_OVERHEAD_BYTES;
+    let (Batch { messages }, _reservation) = body::read_json(&switch, body, limit).await?;
+    let messages = messages.into_iter().map(Message::try_from).collect::<Result<_, _>>()?;
+    let results: Vec<_> = submit(&switch, caller, messages).await?.into_iter().map(accepted).collect();
+    let status = match results.iter().find_map(|result| result.as_ref().err()) {
+        None => StatusCode::ACCEPTED,
+        Some(_) if results.iter().any(Result::is_ok) => StatusCode::MULTI_STATUS,
+        Some(first) => return Err(first.clone().into()),
+    };
+    let results =
+        results.into_iter().map(|result| result.map_or_else(BatchResult::Refused, BatchResult::Accepted));
+    Ok((status, Json(BatchResults { results: results.collect() })))
+}

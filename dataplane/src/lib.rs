@@ -1,0 +1,20 @@
+//! The data plane: a store-and-forward switch, and its command line.
+//!
+//! `serve` assembles a running [`switch::Switch`]. Its `engine` is the queue, on a `store`. Every
+//! interface around it only translates: it publishes batches, and leases and settles deliveries.
+
+mod access;
+pub mod cli;
+mod engine;
+mod http;
+mod listen;
+mod manifests;
+mod memory;
+mod metrics;
+mod serve;
+mod status;
+mod store;
+mod switch;
+mod tls;
+mod transports;
+mod watch;

@@ -1,0 +1,96 @@
+//! `turnout serve`: from flags to a running switch, and back to a closed store.
+
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::ensure;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{
+    cli::DataDirOption,
+    engine::Worker,
+    http, listen,
+    manifests::Manifests,
+    metrics::Metrics,
+    status,
+    switch::{Mode, Switch},
+    tls::CertificateFiles,
+    transports,
+};
+
+/// Within Kubernetes' default grace period of 30 s, with time left to close the store.
+const DRAIN_TIME: Duration = Duration::from_secs(20);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A manifest, or a directory of them; may be repeated. Changes apply while running
+    #[arg(short, long = "filename", value_name = "PATH")]
+    files: Vec<PathBuf>,
+    #[command(flatten)]
+    data_dir: DataDirOption,
+    /// The address to listen on. Without a certificate, HTTP and the link protocol stay on loopback
+    #[arg(long, env = "TURNOUT_HOST", default_value = "127.0.0.1", value_name = "IP")]
+    host: IpAddr,
+    /// The port of the HTTP API
+    #[arg(long, env = "TURNOUT_HTTP_PORT", default_value_t = 8880, value_name = "PORT")]
+    http_port: u16,
+    /// The port of /status, /metrics, /healthz and /readyz
+    #[arg(long, env = "TURNOUT_STATUS_PORT", default_value_t = 8898, value_name = "PORT")]
+    status_port: u16,
+    #[command(flatten)]
+    certificate: CertificateFiles,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    listen::raise_descriptor_limit();
+    let manifests = Manifests::open(options.files.clone())?;
+    let mode = if manifests.has_switch_secrets() { Mode::Authenticated } else { Mode::Development };
+    ensure!(
+        mode == Mode::Authenticated || options.host.is_loopback(),
+        "with no SwitchSecret the switch runs in development mode, without credentials, so it will not \
+         listen on {}: add a SwitchSecret, or use a loopback address",
+        options.host
+    );
+    let metrics = Arc::new(Metrics::new());
+    let (engine, worker) = Worker::start(&options.data_dir.path()?, metrics.clone()).await?;
+    let switch = Switch::new(engine, metrics, mode);
+    let started = start(&switch, &options, manifests).await;
+    if started.is_ok() {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("draining");
+    }
+    tokio::select! {
+        () = switch.drain() => {}
+        () = tokio::time::sleep(DRAIN_TIME) => tracing::warn!("some connections did not finish in time"),
+        _ = interrupt.recv() => {}
+    }
+    let stopped = worker.stop().await;
+    started.and(stopped).inspect(|()| tracing::info!("stopped"))
+}
+
+async fn start(switch: &Switch, options: &Options, manifests: Manifests) -> anyhow::Result<()> {
+    options.certificate.follow(switch)?;
+    manifests.follow(switch).await?;
+    let secure_host = if switch.tls().is_some() || options.host.is_loopback() {
+        options.host
+    } else {
+        tracing::warn!("HTTP and the link protocol stay on loopback, since they need --tls-cert elsewhere");
+        Ipv4Addr::LOCALHOST.into()
+    };
+    http::start(switch, listen::bind("http", SocketAddr::new(secure_host, options.http_port))?);
+    status::start(switch, listen::bind("status", SocketAddr::new(options.host, options.status_port))?);
+    transports::start(switch);
+    if switch.mode == Mode::Development {
+        tracing::warn!("development mode: any program on this machine may publish and receive");
+    }
+    tracing::info!("started");
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! The queue on disk: one SQLite database, one writer. `schema.sql` describes the tables.
+//!
+//! The first write opens a transaction, and nothing is durable until [`Store::commit`] returns. After
+//! any error the caller drops the store and opens it again, so that memory never runs ahead of the disk.
+
+mod attachments;
+mod letters;
+mod open;
+mod record;
+mod retries;
+mod runs;
+mod segments;
+mod space;
+mod state;
+
+use std::{io, path::PathBuf};
+
+pub use attachments::Detached;
+pub use letters::{Letter, Summary};
+pub use open::{DataDir, backup};
+pub use record::{Record, Run, RunBuilder};
+pub use retries::Retry;
+use rusqlite::{Connection, OptionalExtension, Params, Row, types::Type};
+pub use segments::{LaneKey, Segment};
+pub use space::Space;
+use turnout_wire::Priority;
+
+/// Numbers every accepted message, in order of arrival.
+pub type Seq = u64;
+/// Milliseconds since the Unix epoch.
+pub type Millis = i64;
+pub type LaneId = u64;
+pub type Result<T> = std::result::Result<T, StoreError>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("another turnout process is using the data directory {0}")]
+    Locked(PathBuf),
+    #[error("the store has format {found}, and this turnout reads up to {known}: run a newer turnout")]
+    Newer { found: i64, known: i64 },
+    #[error(
+        "{0} held a queue but is now missing, empty or not Turnout's: restore a backup, or delete the \
+         whole data directory to start with an empty queue"
+    )]
+    Lost(PathBuf),
+    #[error("the store's {0} is damaged: restore a backup")]
+    Damaged(&'static str),
+    #[error("cannot use {path}: {cause}")]
+    File { path: PathBuf, cause: io::Error },
+    #[error("SQLite: {0}")]
+    Sqlite(rusqlite::Error),
+}
+
+impl From<rusqlite::Error> for StoreError {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Sqlite(error)
+    }
+}
+
+pub struct Store {
+    db: Connection,
+    path: PathBuf,
+    recent_runs: runs::Cache,
+    attachment_bytes: u64,
+}
+
+impl Store {
+    /// Makes every write so far durable: it returns after the fsync.
+    pub fn commit(&mut self) -> Result<()> {
+        if self.has_uncommitted() {
+            self.db.prepare_cached("COMMIT")?.execute([])?;
+        }
+        Ok(())
+    }
+
+    pub fn has_uncommitted(&self) -> bool {
+        !self.db.is_autocommit()
+    }
+
+    fn begin(&self) -> Result<()> {
+        if !self.has_uncommitted() {
+            self.db.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
+        }
+        Ok(())
+    }
+
+    fn write(&self, sql: &str, params: impl Params) -> Result<usize> {
+        self.begin()?;
+        Ok(self.db.prepare_cached(sql)?.execute(params)?)
+    }
+
+    fn row<T>(&self, sql: &str, params: impl Params, read: impl RowReader<T>) -> Result<Option<T>> {
+        Ok(self.db.prepare_cached(sql)?.query_row(params, read).optional()?)
+    }
+
+    fn rows<T>(&self, sql: &str, params: impl Params, read: impl RowReader<T>) -> Result<Vec<T>> {
+        Ok(self.db.prepare_cached(sql)?.query_map(params, read)?.collect::<rusqlite::Result<_>>()?)
+    }
+
+    /// The first column of the first row; `None` for no row and for null.
+    fn value<T: rusqlite::types::FromSql>(&self, sql: &str, params: impl Params) -> Result<Option<T>> {
+        Ok(self.row(sql, params, |row: &Row| row.get(0))?.flatten())
+    }
+}
+
+trait RowReader<T>: FnMut(&Row) -> rusqlite::Result<T> {}
+impl<T, F: FnMut(&Row) -> rusqlite::Result<T>> RowReader<T> for F {}
+
+fn priority(row: &Row, column: usize) -> rusqlite::Result<Priority> {
+    let rank = row.get(column)?;
+    Priority::from_rank(rank).ok_or(rusqlite::Error::IntegralValueOutOfRange(column, rank.into()))
+}
+
+fn parsed<T: std::str::FromStr<Err: ToString>>(row: &Row, column: usize) -> rusqlite::Result<T> {
+    let invalid = |error: T::Err| {
+        rusqlite::Error::FromSqlConversionFailure(column, Type::Text, error.to_string().into())
+    };
+    row.get::<_, String>(column)?.parse().map_err(invalid)
+}

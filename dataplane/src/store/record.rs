@@ -1,0 +1,172 @@
+//! The bytes of stored messages.
+//!
+//! A record is the arrival time, the source, the message as the link protocol writes it, and a
+//! checksum seeded with the message's number. A run is its records, then the offset at which each
+//! ends, last first. So a flipped bit costs one message, or two if it hits an offset.
+
+use std::ops::Range;
+
+use bytes::{BufMut, Bytes};
+use turnout_wire::{
+    Address, Message,
+    codec::{Put, Reader},
+};
+
+use super::{Millis, Seq};
+
+const CHECKSUM_BYTES: usize = 4;
+const OFFSET_BYTES: usize = 4;
+
+fn checksum(content: &[u8], seed: u64) -> [u8; CHECKSUM_BYTES] {
+    (xxhash_rust::xxh3::xxh3_64_with_seed(content, seed) as u32).to_le_bytes()
+}
+
+/// Appends the checksum of `out[start..]`.
+pub(super) fn seal(out: &mut Vec<u8>, start: usize, seed: u64) {
+    let sum = checksum(&out[start..], seed);
+    out.extend_from_slice(&sum);
+}
+
+/// The content of `sealed`, unless it is damaged.
+pub(super) fn unseal(sealed: &[u8], seed: u64) -> Option<&[u8]> {
+    let (content, sum) = sealed.split_last_chunk()?;
+    (checksum(content, seed) == *sum).then_some(content)
+}
+
+/// A stored message. The data of its attachments is a reference, until `Store::attach` fetches it.
+#[derive(Debug, PartialEq)]
+pub struct Record {
+    pub received: Millis,
+    pub source: Address,
+    pub message: Message,
+}
+
+impl Record {
+    /// `None` if it is damaged. Messages in a row mostly share a source, which `likely` saves parsing again.
+    pub fn decode(seq: Seq, bytes: &Bytes, likely: Option<&Address>) -> Option<Self> {
+        let mut reader = Reader::within(bytes, unseal(bytes, seq)?);
+        let received = Millis::from_be_bytes(reader.array().ok()?);
+        let source = match (reader.slice().ok()?, likely) {
+            (text, Some(likely)) if text == likely.as_str().as_bytes() => likely.clone(),
+            (text, _) => str::from_utf8(text).ok()?.parse().ok()?,
+        };
+        Some(Self { received, source, message: Message::decode(&mut reader).ok()? })
+    }
+}
+
+pub struct RunBuilder {
+    first: Seq,
+    data: Vec<u8>,
+    ends: Vec<u32>,
+}
+
+impl RunBuilder {
+    pub fn with_capacity(first: Seq, bytes: usize) -> Self {
+        Self { first, data: Vec::with_capacity(bytes), ends: Vec::new() }
+    }
+
+    pub fn seqs(&self) -> Range<Seq> {
+        self.first..self.first + self.ends.len() as u64
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.data.len()
+    }
+
+    /// Adds the next message, and returns its record.
+    pub fn push(&mut self, received: Millis, source: &Address, message: &Message) -> &[u8] {
+        let (start, seq) = (self.data.len(), self.seqs().end);
+        self.data.put_i64(received);
+        self.data.put_text(source.as_str());
+        message.encode(&mut self.data);
+        seal(&mut self.data, start, seq);
+        self.ends.push(self.data.len() as u32);
+        &self.data[start..]
+    }
+
+    pub fn finish(mut self) -> Run {
+        self.data.extend(self.ends.iter().rev().flat_map(|end| end.to_le_bytes()));
+        self.data.shrink_to_fit();
+        Run { first: self.first, data: self.data.into() }
+    }
+}
+
+/// Messages with consecutive numbers, stored as one row.
+#[derive(Clone)]
+pub struct Run {
+    pub first: Seq,
+    pub(super) data: Bytes,
+}
+
+impl Run {
+    /// Empty if the run is too damaged to find it.
+    pub fn record(&self, seq: Seq) -> Bytes {
+        self.locate(seq).map_or_else(Bytes::new, |record| self.data.slice_ref(record))
+    }
+
+    fn locate(&self, seq: Seq) -> Option<&[u8]> {
+        let end_of = |index: usize| {
+            let at = self.data.len().checked_sub(index.checked_add(1)?.checked_mul(OFFSET_BYTES)?)?;
+            Some(u32::from_le_bytes(*self.data[at..].first_chunk()?) as usize)
+        };
+        let index = usize::try_from(seq.checked_sub(self.first)?).ok()?;
+        let start = index.checked_sub(1).map_or(Some(0), end_of)?;
+        self.data.get(start..end_of(index)?)
+    }
+
+    /// The same run with only the records of `wanted`, which ascends.
+    pub(super) fn retain(&self, wanted: impl Iterator<Item = Seq>) -> Self {
+        let mut smaller = RunBuilder::with_capacity(self.first, 0);
+        for (seq, record) in wanted.filter_map(|seq| Some((seq, self.locate(seq)?))) {
+            smaller.ends.resize((seq - self.first) as usize, smaller.data.len() as u32);
+            smaller.data.extend_from_slice(record);
+            smaller.ends.push(smaller.data.len() as u32);
+        }
+        smaller.finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn run_of(bodies: &[&'static str]) -> Run {
+        let mut run = RunBuilder::with_capacity(10, 0);
+        for body in bodies {
+            run.push(5, &"app:shop".parse().unwrap(), &Message::new(*body));
+        }
+        run.finish()
+    }
+
+    fn body(run: &Run, seq: Seq) -> Option<Bytes> {
+        Record::decode(seq, &run.record(seq), None).map(|record| record.message.body)
+    }
+
+    #[test]
+    fn a_flipped_bit_alters_nothing_and_costs_two_messages_at_most() {
+        let bodies = ["zero", "one", "two", "three", "four"];
+        let run = run_of(&bodies);
+        for bit in 0..run.data.len() * 8 {
+            let mut data = run.data.to_vec();
+            data[bit / 8] ^= 1 << (bit % 8);
+            let damaged = Run { first: 10, data: data.into() };
+            let read: Vec<_> = (10..15).map(|seq| body(&damaged, seq)).collect();
+            assert!(
+                read.iter().zip(bodies).all(|(read, sent)| read.as_ref().is_none_or(|read| read == sent))
+            );
+            assert!((3..5).contains(&read.iter().flatten().count()), "bit {bit}");
+        }
+    }
+
+    #[test]
+    fn a_record_does_not_pass_for_another_message() {
+        assert_eq!(Record::decode(11, &run_of(&["zero"]).record(10), None), None);
+    }
+
+    #[test]
+    fn a_thinned_run_keeps_its_numbering() {
+        let thinned = run_of(&["zero", "one", "two", "three", "four"]).retain([11, 13].into_iter());
+        let read: Vec<_> = (10..15).map(|seq| body(&thinned, seq)).collect();
+        assert_eq!(read, [None, Some("one".into()), None, Some("three".into()), None]);
+    }
+}

@@ -1,0 +1,131 @@
+//! What all parts of a running switch share.
+
+use std::{
+    ops::Deref,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use tokio::{
+    sync::{Mutex, watch},
+    task::JoinHandle,
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use turnout_model::{Config, Resources, compile};
+use turnout_wire::Fault;
+
+use crate::{
+    access::KeyUse,
+    engine::{Engine, Event},
+    memory::Memory,
+    metrics::Metrics,
+};
+
+/// Chosen once, at start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// No credentials, and loopback only.
+    Development,
+    Authenticated,
+}
+
+#[derive(Clone)]
+pub struct Switch(Arc<Shared>);
+
+pub struct Shared {
+    pub engine: Engine,
+    pub metrics: Arc<Metrics>,
+    pub mode: Mode,
+    pub memory: Memory,
+    pub key_use: KeyUse,
+    /// Cancelled when the drain begins: take no new work, and finish what was begun.
+    pub stopping: CancellationToken,
+    tasks: TaskTracker,
+    config: watch::Sender<Arc<Config>>,
+    configured: AtomicBool,
+    applying: Mutex<()>,
+    tls: watch::Sender<Option<Arc<rustls::ServerConfig>>>,
+}
+
+impl Deref for Switch {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl Switch {
+    pub fn new(engine: Engine, metrics: Arc<Metrics>, mode: Mode) -> Self {
+        Self(Arc::new(Shared {
+            engine,
+            metrics,
+            mode,
+            memory: Memory::default(),
+            key_use: KeyUse::default(),
+            stopping: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+            config: watch::Sender::new(Arc::new(compile(&Resources::default(), None))),
+            configured: AtomicBool::new(false),
+            applying: Mutex::new(()),
+            tls: watch::Sender::new(None),
+        }))
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.config.borrow().clone()
+    }
+
+    pub fn watch_config(&self) -> watch::Receiver<Arc<Config>> {
+        self.config.subscribe()
+    }
+
+    /// Returns once every later message and request meets this config.
+    pub async fn apply(&self, config: Arc<Config>) -> Result<(), Fault> {
+        let _one_at_a_time = self.applying.lock().await;
+        self.engine.configure(config.clone()).await?;
+        self.key_use.forget_withdrawn(&config);
+        self.config.send_replace(config);
+        self.configured.store(true, Ordering::Relaxed);
+        self.engine
+            .announce(Event::ConfigApplied { restart_required: Vec::new(), ts: jiff::Timestamp::now() });
+        Ok(())
+    }
+
+    /// Why the switch should get no traffic now, if it should not.
+    pub fn unready(&self) -> Option<&'static str> {
+        let causes = [
+            (self.stopping.is_cancelled(), "draining"),
+            (self.metrics.store_up.get() == 0, "the store cannot be opened"),
+            (!self.configured.load(Ordering::Relaxed), "waiting for a config"),
+        ];
+        causes.into_iter().find_map(|(holds, cause)| holds.then_some(cause))
+    }
+
+    /// What new HTTP and link connections are secured with.
+    pub fn tls(&self) -> Option<Arc<rustls::ServerConfig>> {
+        self.tls.borrow().clone()
+    }
+
+    pub fn set_tls(&self, tls: Arc<rustls::ServerConfig>) {
+        self.tls.send_replace(Some(tls));
+    }
+
+    /// Runs a task that the drain waits for. It must end by itself soon after `stopping`.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
+        self.tasks.spawn(task)
+    }
+
+    /// Runs a task that is simply dropped when the drain begins.
+    pub fn spawn_until_stopping(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(task));
+    }
+
+    pub async fn drain(&self) {
+        self.stopping.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}

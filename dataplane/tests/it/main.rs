@@ -1,0 +1,7 @@
+//! The `turnout` binary as users run it. One test binary, since each more would be linked apart.
+
+#![allow(clippy::unwrap_used, reason = "in a test, a panic is the report")]
+
+mod http;
+mod serve;
+mod support;
