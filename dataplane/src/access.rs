@@ -4,10 +4,10 @@ use std::{
     collections::{BTreeMap, HashMap},
     net::IpAddr,
     sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError},
+    time::Instant,
 };
 
-use jiff::Timestamp;
-use turnout_model::{Client, Config, Key};
+use turnout_model::{Client, Config, Key, push::MAX_PEERS};
 use turnout_wire::{Address, Code, Fault, handshake::DEVELOPMENT_KEY};
 
 use crate::switch::{Mode, Switch};
@@ -97,8 +97,8 @@ struct Ledger {
 pub struct Usage {
     /// The peers of the open connections.
     pub connected: BTreeMap<u64, String>,
-    /// The latest request with its token, or the latest start or end of a connection.
-    pub last: Option<(Timestamp, IpAddr)>,
+    /// For the latest peers: the last request with its token, or the last start or end of a connection.
+    pub recent: BTreeMap<IpAddr, Instant>,
 }
 
 /// Counts as a use of the key until it is dropped.
@@ -115,7 +115,14 @@ impl KeyUse {
     }
 
     pub fn touch(&self, key: &Key, from: IpAddr) {
-        self.ledger().by_key.entry(key.clone()).or_default().last = Some((Timestamp::now(), from));
+        let mut ledger = self.ledger();
+        let recent = &mut ledger.by_key.entry(key.clone()).or_default().recent;
+        recent.insert(from, Instant::now());
+        if recent.len() > MAX_PEERS
+            && let Some((&stalest, _)) = recent.iter().min_by_key(|(_, at)| **at)
+        {
+            recent.remove(&stalest);
+        }
     }
 
     /// `peer` is how status names it.

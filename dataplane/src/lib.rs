@@ -5,6 +5,7 @@
 
 mod access;
 pub mod cli;
+mod cluster;
 mod engine;
 mod http;
 mod listen;

@@ -12,6 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     cli::DataDirOption,
+    cluster,
     engine::Worker,
     http, listen,
     manifests::Manifests,
@@ -43,13 +44,19 @@ pub struct Options {
     status_port: u16,
     #[command(flatten)]
     certificate: CertificateFiles,
+    #[command(flatten)]
+    cluster: cluster::Options,
 }
 
-pub async fn run(options: Options) -> anyhow::Result<()> {
+pub async fn run(mut options: Options) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     listen::raise_descriptor_limit();
     let manifests = Manifests::open(options.files.clone())?;
-    let mode = if manifests.has_switch_secrets() { Mode::Authenticated } else { Mode::Development };
+    if options.cluster.is_on() {
+        options.host = cluster::every_address();
+    }
+    let has_credentials = options.cluster.is_on() || manifests.has_switch_secrets();
+    let mode = if has_credentials { Mode::Authenticated } else { Mode::Development };
     ensure!(
         mode == Mode::Authenticated || options.host.is_loopback(),
         "with no SwitchSecret the switch runs in development mode, without credentials, so it will not \
@@ -77,8 +84,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 async fn start(switch: &Switch, options: &Options, manifests: Manifests) -> anyhow::Result<()> {
-    options.certificate.follow(switch)?;
-    manifests.follow(switch).await?;
+    if !options.cluster.follow(switch, options.host).await? {
+        options.certificate.follow(switch)?;
+        manifests.follow(switch).await?;
+    }
     let secure_host = if switch.tls().is_some() || options.host.is_loopback() {
         options.host
     } else {

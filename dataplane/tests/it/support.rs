@@ -79,6 +79,8 @@ pub async fn json_of(request: RequestBuilder) -> (StatusCode, Value) {
 /// A `turnout serve` in a directory of its own. It keeps its ports across restarts.
 pub struct Server {
     pub dir: TempDir,
+    /// Where its config comes from.
+    pub source: [&'static str; 2],
     pub args: Vec<String>,
     pub env: Vec<(String, String)>,
     pub http: reqwest::Client,
@@ -91,7 +93,7 @@ impl Server {
     pub fn new(manifests: &str) -> Self {
         let (args, env, listeners) = Default::default();
         let (dir, http) = (TempDir::new().unwrap(), http_client().build().unwrap());
-        let server = Self { dir, args, env, http, listeners, child: None };
+        let server = Self { dir, source: ["-f", "manifests.yaml"], args, env, http, listeners, child: None };
         fs::write(server.path("manifests.yaml"), manifests).unwrap();
         server
     }
@@ -127,7 +129,7 @@ impl Server {
 
     fn serve_command(&self) -> Command {
         let mut command = self.command();
-        command.args(["serve", "-f", "manifests.yaml", "--log-format", "json"]).args(&self.args);
+        command.args(["serve", "--log-format", "json"]).args(self.source).args(&self.args);
         for (interface, variable) in PORTS {
             command.env(variable, self.listeners.get(*interface).map_or(0, SocketAddr::port).to_string());
         }
