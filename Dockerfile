@@ -10,7 +10,7 @@ COPY . .
 # from build scripts and macros.
 RUN target=$(rustc --print host-tuple) \
  && RUSTFLAGS="-C target-feature=+crt-static" \
-    cargo build --locked --workspace --bins --profile "$PROFILE" --target "$target" \
+    cargo build --locked --workspace --bin turnout --bin turnout-operator --profile "$PROFILE" --target "$target" \
  && built=target/$target/$(if [ "$PROFILE" = dev ]; then echo debug; else echo "$PROFILE"; fi) \
  && install -D -s -t /out/usr/local/bin "$built/turnout" "$built/turnout-operator" \
  && install -D -m 644 -t /out/etc/ssl/certs /etc/ssl/certs/ca-certificates.crt \

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
-use serde_json::json;
+use serde_json::{Value, json};
 use turnout_model::{Resource, Resources, SwitchSpec, compile};
 
 use super::{
@@ -16,6 +16,9 @@ use crate::{
     plan::{names, plugins},
     status::Fault,
 };
+
+/// Well inside the 128 levels of the pod's parser, which would refuse the whole push.
+const MAX_DEPTH: usize = 64;
 
 impl Worker {
     pub(super) async fn pass(&mut self) -> Outcome {
@@ -153,7 +156,17 @@ pub(super) fn records(members: &[Member], kind: Kind) -> impl Iterator<Item = &R
 pub(super) fn decode<S: DeserializeOwned>(record: &Record) -> Resource<S> {
     let (name, generation) = (record.id.name.clone(), record.generation);
     match serde_json::from_str(&record.spec) {
-        Ok(spec) => Resource::from_json(name, generation, spec),
-        Err(error) => Resource { name, generation, spec: Err(format!("spec: {error}")) },
+        Ok(spec) if depth(&spec) <= MAX_DEPTH => Resource::from_json(name, generation, spec),
+        // The API server sends well-formed JSON, so the parser too can only have objected to the depth.
+        _ => Resource { name, generation, spec: Err(format!("spec: nested deeper than {MAX_DEPTH} levels")) },
     }
+}
+
+fn depth(value: &Value) -> usize {
+    let inner = value
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain(value.as_object().into_iter().flat_map(|map| map.values()));
+    1 + inner.map(depth).max().unwrap_or(0)
 }
