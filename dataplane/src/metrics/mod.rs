@@ -65,6 +65,7 @@ pub struct Metrics {
     pub store_failures: IntCounter,
     pub store_up: IntGauge,
     pub connections: IntGaugeVec,
+    pub transport_up: IntGaugeVec,
     pub commit_latency: Histogram,
     pub delivery_latency: Histogram,
     unrouted: IntCounter,
@@ -138,6 +139,11 @@ impl Metrics {
                 .counter("store_failures_total", "Times that the store failed and was reopened"),
             store_up: new.gauge("store_up", "1 while the store is open"),
             connections: new.gauges("connections", "Open connections", &["interface"]),
+            transport_up: new.gauges(
+                "transport_up",
+                "1 while a transport's far end is there",
+                &["transport"],
+            ),
             refused_messages: from_zero(
                 new.counters("messages_refused_total", "Messages refused with nothing stored", &["reason"]),
                 REFUSAL_REASONS.map(Code::as_str),

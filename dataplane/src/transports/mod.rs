@@ -1,5 +1,7 @@
 //! The transports that a Switch declares. Each runs as a task, restarted when its own spec changes.
 
+mod presence;
+
 use std::collections::HashMap;
 
 use tokio::task::JoinHandle;
