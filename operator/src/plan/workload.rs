@@ -22,6 +22,7 @@ pub fn stateful_set(
     switch: &ObjectId,
     spec: &SwitchSpec,
     settings: &PodSettings,
+    cluster_domain: &str,
     live: Option<&Value>,
 ) -> Value {
     // Kubernetes forbids changing the template; a larger size goes to the claim itself.
@@ -29,6 +30,7 @@ pub fn stateful_set(
         || json!([claim_template(&spec.storage)]),
         |live| live["spec"]["volumeClaimTemplates"].clone(),
     );
+    let pod = pod_spec(switch, spec, settings, &format!("{}.svc.{cluster_domain}", switch.namespace));
     json!({
         "metadata": {"labels": names::pod_labels(switch)},
         "spec": {
@@ -40,7 +42,7 @@ pub fn stateful_set(
             "updateStrategy": {"type": "RollingUpdate"},
             "persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain", "whenScaled": "Retain"},
             "volumeClaimTemplates": claims,
-            "template": {"metadata": pod_metadata(switch, spec), "spec": pod_spec(switch, spec, settings)},
+            "template": {"metadata": pod_metadata(switch, spec), "spec": pod},
         },
     })
 }
@@ -70,7 +72,7 @@ fn pod_metadata(switch: &ObjectId, spec: &SwitchSpec) -> Value {
     metadata
 }
 
-fn pod_spec(switch: &ObjectId, spec: &SwitchSpec, settings: &PodSettings) -> Value {
+fn pod_spec(switch: &ObjectId, spec: &SwitchSpec, settings: &PodSettings, service_domain: &str) -> Value {
     let own_image = json!({
         "image": settings.image,
         "imagePullPolicy": settings.image_pull_policy,
@@ -84,7 +86,7 @@ fn pod_spec(switch: &ObjectId, spec: &SwitchSpec, settings: &PodSettings) -> Val
     ];
     volumes.extend(plugins.volumes);
     // The switch comes first: the kubelet pulls and starts containers in order.
-    let mut containers = vec![switch_container(own_image, plugins.switch_mounts)];
+    let mut containers = vec![switch_container(own_image, plugins.switch_mounts, service_domain)];
     containers.extend(plugins.containers);
     let pull_secrets = if spec.image_pull_secrets.is_empty() {
         &settings.image_pull_secrets
@@ -108,7 +110,7 @@ fn pod_spec(switch: &ObjectId, spec: &SwitchSpec, settings: &PodSettings) -> Val
     }))
 }
 
-fn switch_container(mut container: Value, plugin_mounts: Vec<Value>) -> Value {
+fn switch_container(mut container: Value, plugin_mounts: Vec<Value>, service_domain: &str) -> Value {
     let mut command = vec!["turnout", "serve", "--cluster", CREDENTIALS_MOUNT];
     if !plugin_mounts.is_empty() {
         command.extend(["--plugin-dir", plugins::SOCKETS_DIR]);
@@ -132,7 +134,10 @@ fn switch_container(mut container: Value, plugin_mounts: Vec<Value>) -> Value {
     container["name"] = json!(SWITCH_CONTAINER);
     container["command"] = json!(command);
     // A variable, so that commands run with `kubectl exec` find the switch too.
-    container["env"] = json!([{"name": "TURNOUT_DATA_DIR", "value": DATA_DIR}]);
+    container["env"] = json!([
+        {"name": "TURNOUT_DATA_DIR", "value": DATA_DIR},
+        {"name": "TURNOUT_SERVICE_DOMAIN", "value": service_domain},
+    ]);
     container["ports"] =
         ports.map(|(name, port)| json!({"name": name, "containerPort": port, "protocol": "TCP"})).collect();
     container["volumeMounts"] = json!(mounts);
@@ -160,7 +165,13 @@ mod tests {
 
     fn planned(spec: Value, live: Option<&Value>) -> Value {
         let spec = serde_json::from_value(spec).unwrap();
-        stateful_set(&Kind::Switch.id("shop", "default"), &spec, &PodSettings::default(), live)
+        stateful_set(
+            &Kind::Switch.id("shop", "default"),
+            &spec,
+            &PodSettings::default(),
+            "cluster.local",
+            live,
+        )
     }
 
     #[test]

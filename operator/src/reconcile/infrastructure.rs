@@ -103,7 +103,13 @@ impl Worker {
         let live = self.objects.get(&part(Kind::StatefulSet)).await?;
         // No first pod without its NetworkPolicy.
         if fenced || live.is_some() {
-            let wanted = workload::stateful_set(switch, spec, &settings.pods, live.as_deref());
+            let wanted = workload::stateful_set(
+                switch,
+                spec,
+                &settings.pods,
+                &settings.cluster_domain,
+                live.as_deref(),
+            );
             self.ensure_owned(owner, &part(Kind::StatefulSet), wanted, report).await?;
         }
         self.grow_claim(workload::storage_size(&spec.storage), report).await?;
