@@ -8,7 +8,7 @@ use std::{
 };
 
 use turnout_model::{Client, Config, Key, push::MAX_PEERS};
-use turnout_wire::{Address, Code, Fault, handshake::DEVELOPMENT_KEY};
+use turnout_wire::{Address, Code, Fault, Message, Priority, handshake::DEVELOPMENT_KEY};
 
 use crate::switch::{Mode, Switch};
 
@@ -35,6 +35,24 @@ impl Credential {
             format!("{address} is not among the endpoints of SwitchSecret {}", self.client.name)
         };
         Err(Fault::new(Code::Forbidden, cause))
+    }
+
+    /// Holds a message to what this client may claim. `relayed` is true if the client is another switch.
+    pub fn vet(&self, message: &mut Message, relayed: bool) -> Result<(), Fault> {
+        let Client { name, max_hops, .. } = &*self.client;
+        if !relayed {
+            message.id = None;
+        } else if message.hops > *max_hops {
+            let cause = format!(
+                "the message has made {} hops, and SwitchSecret {name} allows {max_hops}",
+                message.hops
+            );
+            return Err(Fault::new(Code::HopLimit, cause));
+        }
+        if message.priority == Priority::Emergency && !self.client.may_claim_emergency(relayed) {
+            message.priority = Priority::High;
+        }
+        Ok(())
     }
 }
 

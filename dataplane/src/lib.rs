@@ -8,6 +8,7 @@ pub mod cli;
 mod cluster;
 mod engine;
 mod http;
+mod link;
 mod listen;
 mod manifests;
 mod memory;

@@ -14,7 +14,7 @@ use crate::{
     cli::DataDirOption,
     cluster,
     engine::Worker,
-    http, listen,
+    http, link, listen,
     manifests::Manifests,
     metrics::Metrics,
     status,
@@ -39,6 +39,9 @@ pub struct Options {
     /// The port of the HTTP API
     #[arg(long, env = "TURNOUT_HTTP_PORT", default_value_t = 8880, value_name = "PORT")]
     http_port: u16,
+    /// The port of the link protocol
+    #[arg(long, env = "TURNOUT_LINK_PORT", default_value_t = 8900, value_name = "PORT")]
+    link_port: u16,
     /// The port of /status, /metrics, /healthz and /readyz
     #[arg(long, env = "TURNOUT_STATUS_PORT", default_value_t = 8898, value_name = "PORT")]
     status_port: u16,
@@ -95,6 +98,7 @@ async fn start(switch: &Switch, options: &Options, manifests: Manifests) -> anyh
         Ipv4Addr::LOCALHOST.into()
     };
     http::start(switch, listen::bind("http", SocketAddr::new(secure_host, options.http_port))?);
+    link::start(switch, listen::bind("link", SocketAddr::new(secure_host, options.link_port))?);
     status::start(switch, listen::bind("status", SocketAddr::new(options.host, options.status_port))?);
     transports::start(switch);
     if switch.mode == Mode::Development {

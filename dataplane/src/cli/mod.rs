@@ -1,5 +1,10 @@
 //! The `turnout` command.
 
+mod bench;
+pub(crate) mod connect;
+mod recv;
+mod send;
+
 use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
 
 use anyhow::Context;
@@ -23,6 +28,12 @@ struct Cli {
 enum Command {
     /// Run the switch
     Serve(Box<serve::Options>),
+    /// Publish a message, and wait until it is on the switch's disk
+    Send(Box<send::Send>),
+    /// Receive messages, and acknowledge each once it is written out
+    Recv(Box<recv::Recv>),
+    /// Measure a running switch, by way of a Route from app:bench-in to app:bench-out
+    Bench(Box<bench::Bench>),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -64,6 +75,9 @@ pub fn main() -> ExitCode {
 async fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Serve(options) => serve::run(*options).await,
+        Command::Send(send) => send.run().await,
+        Command::Recv(recv) => recv.run().await,
+        Command::Bench(bench) => bench.run().await,
     }
 }
 

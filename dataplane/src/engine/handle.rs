@@ -59,9 +59,15 @@ impl Engine {
 
     /// An outcome for each message, once what was accepted is on disk.
     pub fn publish(&self, publish: Publish) -> impl Future<Output = Vec<Outcome>> + use<> {
-        let (count, (done, reply)) = (publish.messages.len(), oneshot::channel());
+        let (count, outcomes) = (publish.messages.len(), self.try_publish(publish));
+        async move { outcomes.await.unwrap_or_else(|fault| vec![Outcome::Refused(fault); count]) }
+    }
+
+    /// For a publisher that can resend safely. After an error the messages may or may not be on disk.
+    pub fn try_publish(&self, publish: Publish) -> impl Future<Output = Result<Vec<Outcome>, Fault>> + use<> {
+        let (done, reply) = oneshot::channel();
         self.send(Command::Publish(publish, done));
-        async move { answer(reply).await.unwrap_or_else(|fault| vec![Outcome::Refused(fault); count]) }
+        answer(reply)
     }
 
     /// For a source that cannot be told: waits while the store is full or failing, and the caller reads

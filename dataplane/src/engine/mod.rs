@@ -46,6 +46,9 @@ pub use worker::Worker;
 
 use crate::store::Millis;
 
+/// The longest lease that a client may ask for.
+pub const MAX_LEASE: Duration = Duration::from_hours(12);
+
 /// The most deliveries that one turn spends on one destination or one chore, so that none holds up the rest.
 const EFFORT: u64 = 1024;
 

@@ -7,6 +7,7 @@ pub mod message;
 mod publish;
 mod receive;
 
+pub use receive::JsonDelivery;
 use std::net::SocketAddr;
 
 use axum::{Router, extract::State, middleware::map_response_with_state, response::Response, routing::post};

@@ -43,9 +43,11 @@ fn accepted(outcome: Outcome) -> Result<Accepted, Fault> {
 async fn submit(
     switch: &Switch,
     ActingAs(credential, source): ActingAs,
-    messages: Vec<Message>,
+    mut messages: Vec<Message>,
 ) -> Result<Vec<Outcome>, Fault> {
-    switch.renew(&credential)?.check(&source)?;
+    let credential = switch.renew(&credential)?;
+    credential.check(&source)?;
+    messages.iter_mut().try_for_each(|message| credential.vet(message, false))?;
     Ok(switch.engine.publish(Publish::from_client(credential.client.name.clone(), source, messages)).await)
 }
 

@@ -20,7 +20,7 @@ use super::{
     message::{JsonMessage, duration, positive_duration},
 };
 use crate::{
-    engine::{Selector, Subscribe},
+    engine::{MAX_LEASE, Selector, Subscribe},
     switch::Switch,
 };
 
@@ -29,7 +29,6 @@ const MAX_MESSAGES: usize = 10_000;
 const RESPONSE_BYTES: u64 = 4 << 20;
 const MAX_SETTLE_BYTES: usize = 1 << 20;
 const DEFAULT_LEASE: Duration = Duration::from_secs(30);
-const MAX_LEASE: Duration = Duration::from_hours(12);
 const MAX_WAIT: Duration = Duration::from_mins(5);
 
 #[derive(Deserialize)]

@@ -4,5 +4,8 @@
 
 mod cluster;
 mod http;
+mod link;
+mod link_commands;
+mod link_frames;
 mod serve;
 mod support;

@@ -24,11 +24,6 @@ pub(crate) struct Inbox {
     pub taker: Option<oneshot::Sender<Taken>>,
 }
 
-fn cost(deliveries: &[Delivery]) -> Credit {
-    let bytes = deliveries.iter().map(|delivery| delivery.message.size() as u64).sum();
-    Credit { messages: deliveries.len() as u32, bytes }
-}
-
 impl Inbox {
     pub fn new(id: u32, destination: Address, lease: Duration, flow: Flow) -> Self {
         let mut inbox = Self {
@@ -70,7 +65,7 @@ impl Inbox {
     }
 
     pub fn arrive(&mut self, deliveries: Vec<Delivery>) -> Result<(), Error> {
-        let cost = cost(&deliveries);
+        let cost = Credit::cost_of(&deliveries);
         let left = self.messages.checked_sub(cost.messages);
         self.messages = left.ok_or(Error::Protocol("it delivered more than its credit"))?;
         self.bytes = self.bytes.saturating_sub_unsigned(cost.bytes);
@@ -89,7 +84,7 @@ impl Inbox {
     pub fn hand_over(&mut self, connection: u64) -> Option<Request> {
         let next = || self.arrived.pop_front().map(Ok).or_else(|| self.ended.clone().map(Err));
         let next = self.taker.is_some().then(next)??;
-        let freed = next.as_deref().map(cost).ok().filter(|_| self.refills);
+        let freed = next.as_deref().map(Credit::cost_of).ok().filter(|_| self.refills);
         if let Err(Ok((_, refused))) =
             self.taker.take()?.send(next.map(|deliveries| (connection, deliveries)))
         {
@@ -102,7 +97,7 @@ impl Inbox {
     /// Takes back what the owner has not seen, with the credit it used.
     pub fn recall(&mut self) -> Vec<Delivery> {
         let unseen: Vec<_> = self.arrived.drain(..).flatten().collect();
-        self.grant(cost(&unseen));
+        self.grant(Credit::cost_of(&unseen));
         unseen
     }
 }

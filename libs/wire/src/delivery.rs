@@ -40,3 +40,10 @@ pub struct Credit {
     /// Counted as [`Message::size`].
     pub bytes: u64,
 }
+
+impl Credit {
+    pub fn cost_of(deliveries: &[Delivery]) -> Self {
+        let bytes = deliveries.iter().map(|delivery| delivery.message.size() as u64).sum();
+        Self { messages: deliveries.len().try_into().unwrap_or(u32::MAX), bytes }
+    }
+}

@@ -29,8 +29,13 @@ impl Connection {
             bytes_read: 0,
         };
         reader.set_limit(max_payload);
-        let writer =
-            FrameWriter { stream: write, sealer: session.sealer, unsent: BytesMut::new(), flushed: true };
+        let writer = FrameWriter {
+            stream: write,
+            sealer: session.sealer,
+            unsent: BytesMut::new(),
+            queued: 0,
+            flushed: true,
+        };
         Self { reader, writer }
     }
 
@@ -100,6 +105,8 @@ pub struct FrameWriter {
     stream: WriteHalf<Stream>,
     sealer: Sealer,
     unsent: BytesMut,
+    /// Bytes ever queued.
+    queued: u64,
     /// TLS may still hold bytes when `unsent` is empty.
     flushed: bool,
 }
@@ -107,7 +114,9 @@ pub struct FrameWriter {
 impl FrameWriter {
     /// Queues a frame, with whatever `payload` appends as its payload.
     pub fn queue_with(&mut self, kind: FrameType, target: Uuid, payload: impl FnOnce(&mut BytesMut)) {
+        let before = self.unsent.len();
         self.sealer.seal(kind, target, &mut self.unsent, payload);
+        self.queued += (self.unsent.len() - before) as u64;
         self.flushed = false;
     }
 
@@ -119,6 +128,10 @@ impl FrameWriter {
     /// Bytes queued and not yet written.
     pub fn backlog(&self) -> usize {
         self.unsent.len()
+    }
+
+    pub fn bytes_written(&self) -> u64 {
+        self.queued - self.unsent.len() as u64
     }
 
     pub fn is_flushed(&self) -> bool {

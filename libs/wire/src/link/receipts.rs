@@ -1,4 +1,4 @@
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use bytes::BytesMut;
 
@@ -15,12 +15,9 @@ impl Receipts {
     /// In one frame. It bounds the work that a few bytes can ask for.
     pub const MAX: usize = 16 * 1024;
 
-    pub fn ranges(&self) -> &[RangeInclusive<u64>] {
-        &self.ranges
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = u64> {
-        self.ranges.iter().cloned().flatten()
+    /// Half-open, so without `u64::MAX`, which a switch never issues.
+    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.ranges.iter().map(|range| *range.start()..range.end().saturating_add(1))
     }
 
     pub fn len(&self) -> usize {

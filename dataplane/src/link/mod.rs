@@ -1,0 +1,111 @@
+//! The link listener: the link protocol, translated onto the engine.
+//!
+//! Each connection is one task, a `Session`. Its `Intake` reads frames as the memory budget allows,
+//! `publish` turns a batch into the future of its answer, and `Feeds` holds the subscriptions.
+
+mod feeds;
+mod intake;
+mod publish;
+mod session;
+
+use std::{net::SocketAddr, time::Duration};
+
+use tokio::{
+    net::{TcpListener, TcpStream},
+    time::{timeout, timeout_at},
+};
+use turnout_client::net::{Connection, NetError, accept_link};
+use turnout_wire::{
+    Code, Fault, Uuid,
+    handshake::MAX_HELLO_BYTES,
+    link::{Peer, Reply, Request},
+};
+
+use self::session::Session;
+use crate::{access::Credential, listen, switch::Switch};
+
+const INTERFACE: &str = "link";
+/// For the last frames to leave, and the client to close its side.
+const GOODBYE_TIME: Duration = Duration::from_secs(2);
+
+/// Who is at the other end of a connection.
+struct Caller {
+    credential: Credential,
+    producer: Uuid,
+    peer: Peer,
+}
+
+/// Why a connection ends.
+enum End {
+    /// The client left, or the network failed.
+    Gone(NetError),
+    /// For something that the client did or lacks. It is counted.
+    Refused(Fault),
+    /// The switch is stopping or cannot write. The client should come back.
+    Unavailable(Fault),
+}
+
+impl From<NetError> for End {
+    fn from(error: NetError) -> Self {
+        match error {
+            NetError::Closed | NetError::Io(_) | NetError::Silent(_) => Self::Gone(error),
+            _ => Self::Refused(Fault::new(Code::BadRequest, error)),
+        }
+    }
+}
+
+pub fn start(switch: &Switch, listener: TcpListener) {
+    listen::accept(switch, INTERFACE, listener, serve);
+}
+
+async fn serve(switch: Switch, tcp: TcpStream, from: SocketAddr) {
+    let (mut connection, caller) =
+        match switch.stopping.run_until_cancelled(Box::pin(admit(&switch, tcp))).await {
+            Some(Ok(admitted)) => admitted,
+            Some(Err(end)) => return record(&switch, &end, from),
+            None => return,
+        };
+    let end = {
+        let _in_use = switch.key_use.connect(
+            &caller.credential.key,
+            from.ip().to_canonical(),
+            format!("{from} (link)"),
+        );
+        Session::new(&switch, caller, &mut connection).run().await
+    };
+    record(&switch, &end, from);
+    if let End::Refused(fault) | End::Unavailable(fault) = end {
+        connection.writer.queue(&Reply::Error(fault));
+    }
+    timeout(GOODBYE_TIME, Box::pin(connection.close())).await.ok();
+}
+
+async fn admit(switch: &Switch, tcp: TcpStream) -> Result<(Connection, Caller), End> {
+    let hello = accept_link(tcp, switch.tls()).await?;
+    let identified = hello.identify(switch.credentials(&switch.config()));
+    let Some((credential, proven)) = identified else {
+        let fault = Fault::new(Code::Unauthenticated, "the key is not that of any SwitchSecret");
+        hello.refuse(&fault).await;
+        return Err(End::Refused(fault));
+    };
+    let (producer, deadline) = (proven.router, hello.deadline());
+    let mut connection = hello.admit(proven, MAX_HELLO_BYTES).await?;
+    match timeout_at(deadline, connection.reader.receive())
+        .await
+        .map_err(|_| NetError::HandshakeTimeout)??
+    {
+        Request::Open(peer) => Ok((connection, Caller { credential, producer, peer })),
+        _ => Err(End::Refused(Fault::new(Code::BadRequest, "the first frame must be Open"))),
+    }
+}
+
+fn record(switch: &Switch, end: &End, from: SocketAddr) {
+    match end {
+        End::Gone(error) => tracing::debug!(%from, %error, "a link connection ended"),
+        End::Unavailable(fault) => tracing::debug!(%from, %fault, "ended a link connection"),
+        End::Refused(fault) => {
+            switch.metrics.count_refused_request(INTERFACE, fault.code);
+            tracing::info!(%from, %fault, "refused a link connection");
+        }
+    }
+}

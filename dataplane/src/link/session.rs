@@ -1,0 +1,275 @@
+//! One authenticated connection, from its welcome to the reason why it ends.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesOrdered};
+use tokio::{sync::watch, time::sleep};
+use turnout_client::net::{Connection, FrameReader, FrameWriter, Heartbeat};
+use turnout_model::{Capabilities, Config};
+use turnout_wire::{
+    Address, Code, Delivery, Fault, Settlement, Text,
+    link::{Load, MAX_SUBSCRIPTIONS, Receipts, Reply, Request, Welcome},
+};
+
+use super::{Caller, End, INTERFACE, feeds::Feeds, intake::Intake, publish};
+use crate::{
+    engine::{MAX_LEASE, Selector, Subscribe, Subscription},
+    memory::Reservation,
+    switch::Switch,
+};
+
+const HEARTBEAT: Duration = Duration::from_secs(10);
+/// With this much output unsent, no more deliveries are taken from the engine.
+const OUTPUT_FOR_DELIVERIES: usize = Load::BATCH_BYTES;
+/// With this much, no more requests are read.
+const OUTPUT_FOR_REQUESTS: usize = 8 << 20;
+/// No more requests are read while the engine has this much of the connection's work. A unit is a
+/// message, a header, a range of receipts or the like, which the memory budget does not see.
+const MAX_WORK: usize = 32 * 1024;
+/// The work of a request, beside its units.
+const REQUEST_WORK: usize = 32;
+/// The engine does not answer credit or plain settlements. After this much of such work it is asked to.
+const UNANSWERED_WORK: usize = MAX_WORK / 4;
+/// How long a stopping switch waits for receivers to settle what they hold.
+const SETTLING_TIME: Duration = Duration::from_secs(3);
+
+/// What the engine has yet to finish: its amount of work, and then what to tell the client.
+type Pending = BoxFuture<'static, (usize, Result<Option<Reply>, Fault>)>;
+
+pub struct Session<'a> {
+    switch: &'a Switch,
+    config: watch::Receiver<Arc<Config>>,
+    caller: Caller,
+    reader: &'a mut FrameReader,
+    writer: &'a mut FrameWriter,
+    intake: Intake,
+    feeds: Feeds,
+    welcome: Option<Welcome>,
+    pending: FuturesOrdered<Pending>,
+    pending_work: usize,
+    unanswered_work: usize,
+    /// Delivered and not settled since. It only decides how long a drain waits.
+    unsettled: usize,
+    draining: bool,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(switch: &'a Switch, caller: Caller, connection: &'a mut Connection) -> Self {
+        Self {
+            switch,
+            config: switch.watch_config(),
+            caller,
+            reader: &mut connection.reader,
+            writer: &mut connection.writer,
+            intake: Intake::default(),
+            feeds: Feeds::default(),
+            welcome: None,
+            pending: FuturesOrdered::new(),
+            pending_work: 0,
+            unanswered_work: 0,
+            unsettled: 0,
+            draining: false,
+        }
+    }
+
+    /// When it returns, the engine takes back what the client had not settled.
+    pub async fn run(mut self) -> End {
+        let stopping = || End::Unavailable(Fault::new(Code::Unavailable, "the switch is stopping"));
+        self.serve().await.err().unwrap_or_else(stopping)
+    }
+
+    /// Returns `Ok` once it has drained.
+    async fn serve(&mut self) -> Result<(), End> {
+        let switch = self.switch;
+        let mut heartbeat = Heartbeat::new(HEARTBEAT);
+        let mut stopping = std::pin::pin!(switch.stopping.cancelled());
+        let mut settling = std::pin::pin!(async { sleep(SETTLING_TIME).await });
+        self.follow_config()?;
+        while !(self.draining && self.pending.is_empty() && self.unsettled == 0) {
+            let (backlog, engine_is_behind) = (self.writer.backlog(), self.pending_work >= MAX_WORK);
+            let client_is_behind = backlog >= OUTPUT_FOR_REQUESTS;
+            tokio::select! {
+                request = self.intake.next(self.reader, &switch.memory), if !engine_is_behind && !client_is_behind => {
+                    let (request, reservation) = request?;
+                    // Nothing that arrives after a key is withdrawn may be done under it.
+                    if self.config.has_changed().unwrap_or(false) {
+                        self.follow_config()?;
+                    }
+                    self.handle(request, reservation)?;
+                }
+                Some((work, answer)) = self.pending.next() => {
+                    self.pending_work -= work;
+                    answer.map_err(End::Unavailable)?.inspect(|reply| self.writer.queue(reply));
+                }
+                deliveries = self.feeds.next(), if backlog < OUTPUT_FOR_DELIVERIES => {
+                    let ended = || End::Unavailable(Fault::new(Code::Unavailable, "the switch cannot use its store"));
+                    let (subscription, deliveries) = deliveries.ok_or_else(ended)?;
+                    self.deliver(subscription, deliveries)?;
+                }
+                flushed = self.writer.flush(), if !self.writer.is_flushed() => flushed?,
+                Ok(()) = self.config.changed() => self.follow_config()?,
+                () = heartbeat.tick() => {
+                    // While we do not read, only reading our output can show that the client is alive.
+                    if client_is_behind {
+                        heartbeat.check(self.writer.bytes_written())?;
+                    } else if !engine_is_behind && !self.intake.is_waiting_for_memory() {
+                        heartbeat.check(self.reader.bytes_read())?;
+                    }
+                    if self.writer.is_flushed() {
+                        self.writer.queue(&Reply::Heartbeat);
+                    }
+                }
+                () = &mut stopping, if !self.draining => {
+                    self.draining = true;
+                    self.feeds.remove_all().into_iter().for_each(|subscription| self.finish(Some(subscription), None));
+                }
+                () = &mut settling, if self.draining && self.unsettled > 0 => self.unsettled = 0,
+            }
+        }
+        Ok(())
+    }
+
+    fn follow_config(&mut self) -> Result<(), End> {
+        let welcome = Welcome::new(self.config.borrow_and_update().settings.max_message, HEARTBEAT);
+        let credential = self.switch.renew(&self.caller.credential).map_err(End::Refused)?;
+        self.feeds
+            .destinations()
+            .try_for_each(|destination| credential.check(destination))
+            .map_err(End::Refused)?;
+        self.caller.credential = credential;
+        // A frame may be on its way under the old limit, so that of a connection never falls.
+        let max_frame = welcome.max_frame.max(self.welcome.map_or(0, |earlier| earlier.max_frame));
+        let welcome = Welcome { max_frame, ..welcome };
+        if self.welcome.replace(welcome) != Some(welcome) {
+            self.reader.set_limit(max_frame);
+            self.writer.queue(&Reply::Welcome(welcome));
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, request: Request, reservation: Option<Reservation>) -> Result<(), End> {
+        match request {
+            Request::Open(_) => {
+                return Err(End::Refused(Fault::new(Code::BadRequest, "a second Open frame")));
+            }
+            Request::Heartbeat => {}
+            // The client sends these again on its next connection.
+            Request::Publish(_) | Request::Subscribe { .. } if self.draining => {}
+            Request::Publish(batch) => {
+                let Load { messages, parts, .. } = Load::of_all(&batch.messages);
+                let answer = publish::submit(self.switch, &self.caller, batch);
+                self.expect(
+                    messages + parts,
+                    answer.map(|answer| answer.map(Some)).inspect(|_| drop(reservation)),
+                );
+            }
+            Request::Subscribe { subscription, .. } if self.feeds.contains(subscription) => {
+                return Err(End::Refused(Fault::new(
+                    Code::BadRequest,
+                    format!("subscription {subscription} is in use"),
+                )));
+            }
+            Request::Subscribe { subscription, destination, lease } => {
+                let reply = match self.subscribe(subscription, destination, lease) {
+                    Ok(()) => Reply::Subscribed { subscription },
+                    Err(fault) => {
+                        self.switch.metrics.count_refused_request(INTERFACE, fault.code);
+                        Reply::Unsubscribed { subscription, fault: Some(fault) }
+                    }
+                };
+                self.writer.queue(&reply);
+            }
+            Request::Unsubscribe { subscription } => {
+                let feed = self.feeds.remove(subscription);
+                self.finish(feed, Some(Reply::Unsubscribed { subscription, fault: None }));
+            }
+            Request::Credit { subscription, credit } => {
+                self.feeds.grant(subscription, credit);
+                self.note_unanswered(0);
+            }
+            Request::Settle { receipts, settlement, confirm } => self.settle(&receipts, settlement, confirm),
+        }
+        Ok(())
+    }
+
+    fn subscribe(&mut self, id: u32, destination: Address, lease: Duration) -> Result<(), Fault> {
+        self.caller.credential.check(&destination)?;
+        if lease.is_zero() || lease > MAX_LEASE {
+            let longest = humantime::format_duration(MAX_LEASE);
+            return Err(Fault::new(Code::BadRequest, format!("a lease must be from 1ms to {longest}")));
+        }
+        if self.feeds.len() >= MAX_SUBSCRIPTIONS {
+            let cause = format!("a connection can have {MAX_SUBSCRIPTIONS} subscriptions");
+            return Err(Fault::new(Code::BadRequest, cause));
+        }
+        let subscription = self.switch.engine.subscribe(Subscribe {
+            selector: Selector::Destination(destination.clone()),
+            owner: self.owner(),
+            lease: Some(lease),
+            capabilities: Capabilities::default(),
+            credit: Default::default(),
+        });
+        self.feeds.add(id, destination, subscription);
+        Ok(())
+    }
+
+    fn deliver(&mut self, subscription: u32, deliveries: Vec<Delivery>) -> Result<(), End> {
+        if self.config.has_changed().unwrap_or(false) {
+            self.follow_config()?;
+        }
+        self.unsettled += deliveries.len();
+        for (deliveries, _) in Load::split(deliveries, Load::of_delivery) {
+            self.writer.queue(&Reply::Deliveries { subscription, deliveries });
+        }
+        Ok(())
+    }
+
+    fn settle(&mut self, receipts: &Receipts, settlement: Settlement, confirm: Option<u64>) {
+        self.unsettled = self.unsettled.saturating_sub(receipts.len());
+        let (ranges, work) = (receipts.ranges().collect(), receipts.ranges().count());
+        if let Some(confirm) = confirm {
+            let settled = self.switch.engine.settle_durably(self.owner(), ranges, settlement);
+            self.expect(work, settled.map(move |settled| settled.map(|_| Some(Reply::Settled { confirm }))));
+        } else {
+            self.switch.engine.settle(self.owner(), ranges, settlement);
+            self.note_unanswered(work);
+        }
+    }
+
+    /// Ends a subscription, and gives back what the client was never sent. What it holds stays leased.
+    fn finish(&mut self, subscription: Option<Subscription>, reply: Option<Reply>) {
+        let (engine, owner) = (self.switch.engine.clone(), self.owner());
+        self.expect(0, async move {
+            if let Some(subscription) = subscription {
+                let unsent: Receipts =
+                    subscription.finish().await.iter().map(|delivery| delivery.receipt).collect();
+                engine.settle(owner, unsent.ranges().collect(), Settlement::Released);
+            }
+            Ok(reply)
+        });
+    }
+
+    fn note_unanswered(&mut self, work: usize) {
+        self.unanswered_work += work + REQUEST_WORK;
+        if self.unanswered_work >= UNANSWERED_WORK {
+            let caught_up =
+                self.switch.engine.settle_durably(self.owner(), Vec::new(), Settlement::Delivered);
+            let work = std::mem::take(&mut self.unanswered_work);
+            self.expect(work, caught_up.map(|caught_up| caught_up.map(|_| None)));
+        }
+    }
+
+    fn expect(
+        &mut self,
+        work: usize,
+        answer: impl Future<Output = Result<Option<Reply>, Fault>> + Send + 'static,
+    ) {
+        let work = work + REQUEST_WORK;
+        self.pending_work += work;
+        self.pending.push_back(answer.map(move |answer| (work, answer)).boxed());
+    }
+
+    fn owner(&self) -> Text {
+        self.caller.credential.client.name.clone()
+    }
+}
