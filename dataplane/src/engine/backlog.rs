@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use turnout_wire::{Bytes, Code, Fault, Priority};
+use turnout_wire::{Bytes, Priority};
 
 use super::{alarms::Alarm, core::Core, lanes::Place};
-use crate::store::{LaneId, Letter, Millis, Result, Retry, Segment, Seq};
+use crate::store::{LaneId, Millis, Result, Retry, Segment, Seq, StoreError};
 
 /// How much of each priority of a lane waits in memory. The rest is read back this many segments at a time.
 const LOADED_SEGMENTS: usize = 32;
@@ -85,28 +85,15 @@ impl Core {
             }
             let segments = self.store.first_paged(lane, priority, LOADED_SEGMENTS)?;
             if segments.is_empty() {
-                return Ok(None);
+                return Err(StoreError::Damaged(format!("lane {lane} has lost segments")));
             }
             for segment in segments {
-                if segment.open.is_empty() {
-                    self.write_off(segment)?;
-                } else {
-                    let class = self.lanes[lane].class(priority);
-                    class.paged = class.paged.saturating_sub(segment.count);
-                    self.store.save_segment(&segment, false)?;
-                    self.load_segment(segment);
-                }
+                let class = self.lanes[lane].class(priority);
+                class.paged = class.paged.saturating_sub(segment.count);
+                self.store.save_segment(&segment, false)?;
+                self.load_segment(segment);
             }
         }
-    }
-
-    /// A paged segment that fails its checksum no longer says which messages were for its lane.
-    pub fn write_off(&mut self, segment: Segment) -> Result<()> {
-        let Segment { lane, priority, run: seq, count, bytes, .. } = segment;
-        let fault =
-            Fault::new(Code::MessageDamaged, format!("the record of {count} queued deliveries is damaged"));
-        self.add_letter(Letter { id: 0, lane, seq, priority, attempts: 0, fault, ended: self.now })?;
-        self.shrink_paged(&segment, count, bytes)
     }
 
     /// Records that a paged segment lost `count` messages.

@@ -57,9 +57,6 @@ impl Core {
     }
 
     fn expire_paged(&mut self, mut segment: Segment) -> Result<u64> {
-        if segment.open.is_empty() {
-            return self.write_off(segment).map(|()| 0);
-        }
         let due = segment.open.iter().filter(|(_, expires)| **expires <= self.now);
         let due: Vec<_> = due.map(|(seqs, expires)| Span::fresh(&segment, seqs.clone(), *expires)).collect();
         let (mut count, mut bytes) = (0, 0);

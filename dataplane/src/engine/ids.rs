@@ -11,7 +11,10 @@ const SEQ_BLOCK: u64 = 1 << 24;
 const SEQ_MASK: u64 = (1 << 48) - 1;
 
 fn fixed<const N: usize>(store: &Store, key: &'static str) -> Result<Option<[u8; N]>> {
-    store.state(key)?.map(|value| value.try_into().map_err(|_| StoreError::Damaged(key))).transpose()
+    store
+        .state(key)?
+        .map(|value| value.try_into().map_err(|_| StoreError::Damaged(format!("{key} has the wrong length"))))
+        .transpose()
 }
 
 /// Made at first start, and kept with the queue.
@@ -49,7 +52,12 @@ pub(super) struct Ids {
 
 impl Ids {
     pub fn load(store: &Store, secrets: &Secrets) -> Result<Self> {
-        let next = fixed(store, SEQ_CEILING)?.map_or(1, u64::from_be_bytes);
+        let next = fixed(store, SEQ_CEILING)?.map(u64::from_be_bytes);
+        // Missing at first start, and after damage, when it must still lie past every stored message.
+        let next = match next {
+            Some(next) => next,
+            None => store.last_seq()?.map_or(1, |last| last + SEQ_BLOCK),
+        };
         let salt = u128::from(u32::from_be_bytes(secrets.id_salt));
         let fixed_bits = (7 << 76) | ((salt & 0xfff) << 64) | (2 << 62) | ((salt >> 18) << 48);
         let mut ids = Self { next, ceiling: next, fixed_bits };

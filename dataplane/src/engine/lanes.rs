@@ -121,7 +121,7 @@ impl Lanes {
 
     /// For an id that was read from disk, and so cannot be trusted to exist.
     pub fn stored(&mut self, id: LaneId) -> Result<&mut Lane> {
-        self.by_id.get_mut(&id).ok_or(StoreError::Damaged("list of lanes"))
+        self.by_id.get_mut(&id).ok_or_else(|| StoreError::Damaged(format!("lane {id} is missing")))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (LaneId, &Lane)> {

@@ -61,6 +61,7 @@ impl Core {
     pub fn add_letter(&mut self, letter: Letter) -> Result<()> {
         let (lane, code) = (&mut self.lanes[letter.lane], letter.fault.code);
         if code == Code::MessageDamaged {
+            self.metrics.store_damage.inc();
             tracing::error!(route = %lane.key.route, cause = letter.fault.message, "the store is damaged");
         }
         *lane.letters.entry(code).or_default() += 1;

@@ -20,7 +20,7 @@ pub(super) struct Room {
 
 impl Room {
     fn reserve(&self) -> u64 {
-        (self.space.capacity / 16).clamp(1 << 18, 128 << 20)
+        self.space.reserve()
     }
 
     /// A message is written twice: to the log, then to the database.

@@ -21,6 +21,7 @@ impl Core {
             self.alarms.no_later(Alarm::Upkeep, self.now + 1);
             return Ok(());
         }
+        self.store.adjust_ballast()?;
         self.dedup.forget_expired(self.now);
         self.windows.forget_idle(self.now);
         self.lanes.sweep(&self.store, &self.config)?;

@@ -1,6 +1,11 @@
 //! The engine's thread: it feeds the core commands and the time, and reopens the store after a failure.
 
-use std::{path::Path, sync::Arc, thread, time::Duration};
+use std::{
+    path::Path,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::Context;
 use tokio::sync::{broadcast, mpsc};
@@ -10,11 +15,12 @@ use turnout_model::Config;
 use super::{Command, Engine, Event, between, core::Core, wall_clock};
 use crate::{
     metrics::Metrics,
-    store::{self, DataDir},
+    store::{self, DataDir, StoreError},
 };
 
 const COMMANDS_PER_TURN: usize = 4096;
 const PAUSE_BEFORE_REOPENING: Duration = Duration::from_secs(1);
+const BETWEEN_SALVAGES: Duration = Duration::from_secs(60);
 /// Bounds how late an alarm is when the wall clock jumps during the sleep.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
 
@@ -29,11 +35,14 @@ impl Worker {
         let (engine, commands) = Engine::channel();
         let stop = CancellationToken::new();
         let (dir, events) = (DataDir::lock(data_dir)?, engine.events.clone());
-        let thread = Thread { dir, commands, events, metrics, stop: stop.clone(), config: None };
+        let mut thread =
+            Thread { salvaged: None, dir, commands, events, metrics, stop: stop.clone(), config: None };
         let (opened, opening) = tokio::sync::oneshot::channel();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
         let thread = thread::Builder::new().name("engine".into()).spawn(move || {
-            let core = thread.open()?;
+            let core = thread
+                .open()
+                .or_else(|error| if thread.salvage(&error)? { thread.open() } else { Err(error) })?;
             let _ = opened.send(());
             runtime.block_on(thread.run(core))
         })?;
@@ -64,6 +73,7 @@ struct Thread {
     stop: CancellationToken,
     /// The latest one asked for, which a reopened core starts on.
     config: Option<Arc<Config>>,
+    salvaged: Option<Instant>,
 }
 
 impl Thread {
@@ -74,6 +84,24 @@ impl Thread {
         }
         self.metrics.store_up.set(1);
         Ok(core)
+    }
+
+    /// Rebuilds the store if that is what the error calls for, and says whether it did.
+    fn salvage(&mut self, error: &StoreError) -> store::Result<bool> {
+        if !matches!(error, StoreError::Damaged(_))
+            || self.salvaged.is_some_and(|at| at.elapsed() < BETWEEN_SALVAGES)
+        {
+            return Ok(false);
+        }
+        self.salvaged = Some(Instant::now());
+        self.metrics.store_damage.inc();
+        let report = self.dir.salvage().map_err(|cause| {
+            StoreError::Damaged(format!(
+                "{error}; it cannot be salvaged either, so restore a backup ({cause})"
+            ))
+        })?;
+        tracing::error!(%error, %report, "salvaged what could be read of the store; messages may be lost");
+        Ok(true)
     }
 
     async fn run(mut self, core: Core) -> store::Result<()> {
@@ -91,7 +119,7 @@ impl Thread {
             if self.stop.is_cancelled() {
                 return Err(error);
             }
-            opened = self.open();
+            opened = self.salvage(&error).and_then(|_| self.open());
         }
     }
 

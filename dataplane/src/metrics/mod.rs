@@ -63,6 +63,7 @@ pub struct Metrics {
     pub evicted_keys: IntCounter,
     pub reload_failures: IntCounter,
     pub store_failures: IntCounter,
+    pub store_damage: IntCounter,
     pub store_up: IntGauge,
     pub connections: IntGaugeVec,
     pub transport_up: IntGaugeVec,
@@ -137,6 +138,8 @@ impl Metrics {
                 .counter("config_reload_failures_total", "Config changes that were not applied"),
             store_failures: new
                 .counter("store_failures_total", "Times that the store failed and was reopened"),
+            store_damage: new
+                .counter("store_damage_total", "Damaged messages found, and salvages of a damaged store"),
             store_up: new.gauge("store_up", "1 while the store is open"),
             connections: new.gauges("connections", "Open connections", &["interface"]),
             transport_up: new.gauges(

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use rusqlite::{Row, params};
 use turnout_wire::{Code, Fault, Priority, Text, Uuid};
 
-use super::{LaneId, Millis, Result, Seq, Store, parsed, priority};
+use super::{LaneId, Millis, Result, Seq, Store, parsed, priority, record::checksum_of_numbers, verify};
 
 /// A delivery that ended without arriving.
 #[derive(Debug, Clone)]
@@ -20,8 +20,12 @@ pub struct Letter {
 }
 
 impl Letter {
-    fn read(row: &Row) -> rusqlite::Result<Self> {
-        Ok(Self {
+    fn checksum(&self) -> u32 {
+        checksum_of_numbers(&[self.lane, self.seq, self.ended as u64])
+    }
+
+    pub(super) fn read(row: &Row) -> rusqlite::Result<Self> {
+        let letter = Self {
             id: row.get(0)?,
             lane: row.get(1)?,
             seq: row.get(2)?,
@@ -29,7 +33,8 @@ impl Letter {
             attempts: row.get(4)?,
             fault: Fault { code: parsed(row, 5)?, message: row.get(6)? },
             ended: row.get(7)?,
-        })
+        };
+        verify(row, 8, letter.checksum()).map(|()| letter)
     }
 }
 
@@ -81,8 +86,17 @@ impl Store {
     /// The message must have been kept.
     pub fn insert_letter(&self, letter: &Letter) -> Result<()> {
         let Letter { lane, seq, priority, attempts, fault, ended, .. } = letter;
-        let values = params![lane, seq, priority.rank(), attempts, fault.code.as_str(), fault.message, ended];
-        self.write("INSERT INTO letters VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", values).map(drop)
+        let values = params![
+            lane,
+            seq,
+            priority.rank(),
+            attempts,
+            fault.code.as_str(),
+            fault.message,
+            ended,
+            letter.checksum()
+        ];
+        self.write("INSERT INTO letters VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", values).map(drop)
     }
 
     pub fn delete_letter(&mut self, letter: &Letter) -> Result<()> {

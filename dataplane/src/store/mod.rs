@@ -9,6 +9,7 @@ mod open;
 mod record;
 mod retries;
 mod runs;
+mod salvage;
 mod segments;
 mod space;
 mod state;
@@ -43,8 +44,8 @@ pub enum StoreError {
          whole data directory to start with an empty queue"
     )]
     Lost(PathBuf),
-    #[error("the store's {0} is damaged: restore a backup")]
-    Damaged(&'static str),
+    #[error("the store is damaged: {0}")]
+    Damaged(String),
     #[error("cannot use {path}: {cause}")]
     File { path: PathBuf, cause: io::Error },
     #[error("SQLite: {0}")]
@@ -53,7 +54,19 @@ pub enum StoreError {
 
 impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
-        Self::Sqlite(error)
+        use rusqlite::{Error::*, ErrorCode::*};
+        let is_bad_value = matches!(
+            error,
+            FromSqlConversionFailure(..)
+                | IntegralValueOutOfRange(..)
+                | InvalidColumnType(..)
+                | Utf8Error(..)
+        );
+        if is_bad_value || matches!(error.sqlite_error_code(), Some(DatabaseCorrupt | NotADatabase)) {
+            Self::Damaged(error.to_string())
+        } else {
+            Self::Sqlite(error)
+        }
     }
 }
 
@@ -71,6 +84,11 @@ impl Store {
             self.db.prepare_cached("COMMIT")?.execute([])?;
         }
         Ok(())
+    }
+
+    #[cfg(test)]
+    pub fn run_sql(&self, sql: &str) -> Result<()> {
+        Ok(self.db.execute_batch(sql)?)
     }
 
     pub fn has_uncommitted(&self) -> bool {
@@ -105,6 +123,14 @@ impl Store {
 
 trait RowReader<T>: FnMut(&Row) -> rusqlite::Result<T> {}
 impl<T, F: FnMut(&Row) -> rusqlite::Result<T>> RowReader<T> for F {}
+
+fn bad_checksum(column: usize) -> rusqlite::Error {
+    rusqlite::Error::FromSqlConversionFailure(column, Type::Blob, "the row fails its checksum".into())
+}
+
+fn verify(row: &Row, column: usize, checksum: u32) -> rusqlite::Result<()> {
+    if row.get::<_, u32>(column)? == checksum { Ok(()) } else { Err(bad_checksum(column)) }
+}
 
 fn priority(row: &Row, column: usize) -> rusqlite::Result<Priority> {
     let rank = row.get(column)?;

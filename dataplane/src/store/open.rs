@@ -9,9 +9,9 @@ use std::{
 
 use rusqlite::{Connection, OpenFlags};
 
-use super::{Result, Store, StoreError};
+use super::{Result, Store, StoreError, space::adjust_ballast};
 
-const DATABASE: &str = "queue.db";
+pub(super) const DATABASE: &str = "queue.db";
 const FORMAT: i64 = 1;
 const APPLICATION_ID: i64 = u32::from_be_bytes(*b"Turn") as i64;
 /// Larger pages make large commits cheaper and single messages dearer.
@@ -20,23 +20,23 @@ const MAX_LOG_BYTES: u64 = 16 << 20;
 
 /// A data directory that this process alone uses, for as long as the value lives.
 pub struct DataDir {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     /// Empty until the database has been created, which tells a lost queue from a first start.
     lock: File,
 }
 
-fn failed(path: &Path) -> impl Fn(io::Error) -> StoreError {
+pub(super) fn failed(path: &Path) -> impl Fn(io::Error) -> StoreError {
     move |cause| StoreError::File { path: path.to_owned(), cause }
 }
 
-fn private_file() -> OpenOptions {
+pub(super) fn private_file() -> OpenOptions {
     let mut options = File::options();
     options.append(true).create(true).mode(0o600);
     options
 }
 
 /// Makes a file and its name durable.
-fn sync_with_directory(path: &Path) -> io::Result<()> {
+pub(super) fn sync_with_directory(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()?;
     std::path::absolute(path)?.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all())
 }
@@ -65,6 +65,7 @@ impl DataDir {
             // SQLite gives its log the mode of this file.
             private_file().open(&path).map_err(failed(&path))?;
         }
+        adjust_ballast(&path)?;
         let db = Connection::open(&path)?;
         let pragma = |name| db.pragma_query_value(None, name, |row| row.get::<_, i64>(0));
         match (pragma("application_id")?, pragma("user_version")?) {
@@ -81,12 +82,13 @@ impl DataDir {
         }
         let mut store = Store { db, path, recent_runs: Default::default(), attachment_bytes: 0 };
         store.tune()?;
+        store.check()?;
         store.attachment_bytes = store.value("SELECT sum(length(data)) FROM attachments", [])?.unwrap_or(0);
         Ok(store)
     }
 }
 
-fn create(db: &Connection) -> rusqlite::Result<()> {
+pub(super) fn create(db: &Connection) -> rusqlite::Result<()> {
     db.execute_batch(&format!(
         "PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL;
          BEGIN; {}
@@ -96,6 +98,18 @@ fn create(db: &Connection) -> rusqlite::Result<()> {
 }
 
 impl Store {
+    /// A delivery that damage has hidden would never be missed. Messages are checked as they are read.
+    fn check(&self) -> Result<()> {
+        for table in ["lanes", "segments", "retries"] {
+            let verdict =
+                self.value::<String>(&format!("PRAGMA integrity_check({table})"), [])?.unwrap_or_default();
+            if verdict != "ok" {
+                return Err(StoreError::Damaged(verdict));
+            }
+        }
+        Ok(())
+    }
+
     fn tune(&self) -> Result<()> {
         let log_bytes = MAX_LOG_BYTES.min(self.space(None)?.capacity / 32);
         self.db.set_prepared_statement_cache_capacity(96);

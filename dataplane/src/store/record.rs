@@ -14,23 +14,26 @@ use turnout_wire::{
 
 use super::{Millis, Seq};
 
-const CHECKSUM_BYTES: usize = 4;
 const OFFSET_BYTES: usize = 4;
 
-fn checksum(content: &[u8], seed: u64) -> [u8; CHECKSUM_BYTES] {
-    (xxhash_rust::xxh3::xxh3_64_with_seed(content, seed) as u32).to_le_bytes()
+pub(super) fn checksum(content: &[u8], seed: u64) -> u32 {
+    xxhash_rust::xxh3::xxh3_64_with_seed(content, seed) as u32
+}
+
+pub(super) fn checksum_of_numbers<const N: usize>(numbers: &[u64; N]) -> u32 {
+    checksum(numbers.map(u64::to_le_bytes).as_flattened(), 0)
 }
 
 /// Appends the checksum of `out[start..]`.
 pub(super) fn seal(out: &mut Vec<u8>, start: usize, seed: u64) {
     let sum = checksum(&out[start..], seed);
-    out.extend_from_slice(&sum);
+    out.put_u32_le(sum);
 }
 
 /// The content of `sealed`, unless it is damaged.
 pub(super) fn unseal(sealed: &[u8], seed: u64) -> Option<&[u8]> {
     let (content, sum) = sealed.split_last_chunk()?;
-    (checksum(content, seed) == *sum).then_some(content)
+    (checksum(content, seed) == u32::from_le_bytes(*sum)).then_some(content)
 }
 
 /// A stored message. The data of its attachments is a reference, until `Store::attach` fetches it.

@@ -5,7 +5,9 @@ use std::ops::Range;
 use rusqlite::{Row, params};
 use turnout_wire::Priority;
 
-use super::{LaneId, Millis, Result, Seq, Store, priority, segments::Total};
+use super::{
+    LaneId, Millis, Result, Seq, Store, priority, record::checksum_of_numbers, segments::Total, verify,
+};
 
 #[derive(Debug, Clone)]
 pub struct Retry {
@@ -25,8 +27,19 @@ pub struct Retry {
 }
 
 impl Retry {
-    fn read(row: &Row) -> rusqlite::Result<Self> {
-        Ok(Self {
+    /// `due` and `updated` change by themselves, and a wrong one only moves an attempt.
+    fn checksum(&self) -> u32 {
+        checksum_of_numbers(&[
+            self.lane,
+            self.seq,
+            self.priority as u64,
+            self.attempts.into(),
+            self.expires as u64,
+        ])
+    }
+
+    pub(super) fn read(row: &Row) -> rusqlite::Result<Self> {
+        let retry = Self {
             lane: row.get(0)?,
             seq: row.get(1)?,
             priority: priority(row, 2)?,
@@ -37,7 +50,8 @@ impl Retry {
             expires: row.get(7)?,
             bytes: row.get(8)?,
             detail: row.get(9)?,
-        })
+        };
+        verify(row, 10, retry.checksum()).map(|()| retry)
     }
 }
 
@@ -57,9 +71,21 @@ impl Store {
     /// The message must have been kept.
     pub fn save_retry(&self, retry: &Retry) -> Result<()> {
         let Retry { lane, seq, priority, attempts, due, queued, updated, expires, bytes, detail } = retry;
-        let values =
-            params![lane, seq, priority.rank(), attempts, due, queued, updated, expires, bytes, detail];
-        self.write("INSERT OR REPLACE INTO retries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values).map(drop)
+        let values = params![
+            lane,
+            seq,
+            priority.rank(),
+            attempts,
+            due,
+            queued,
+            updated,
+            expires,
+            bytes,
+            detail,
+            retry.checksum()
+        ];
+        self.write("INSERT OR REPLACE INTO retries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+            .map(drop)
     }
 
     pub fn set_retry_due(&self, lane: LaneId, seq: Seq, due: Option<Millis>) -> Result<()> {

@@ -65,6 +65,14 @@ impl Store {
         Ok(run)
     }
 
+    /// About the highest number in use: a run counts as its first message.
+    pub fn last_seq(&self) -> Result<Option<Seq>> {
+        self.value(
+            "SELECT max(seq) FROM (SELECT max(first) AS seq FROM runs UNION SELECT max(seq) FROM kept)",
+            [],
+        )
+    }
+
     /// Deletes the run if no segment needs it, and says whether it did.
     pub fn release_run(&mut self, first: Seq) -> Result<bool> {
         if self.value::<bool>("SELECT 1 FROM segments WHERE run = ?", [first])?.is_some() {

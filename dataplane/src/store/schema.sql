@@ -1,11 +1,13 @@
 -- Times are milliseconds since the Unix epoch. `seq` numbers every accepted message, and never repeats.
+-- Every row that says where a message goes has a checksum, so that damage cannot send it elsewhere.
 
 -- The messages of one commit, stored once for all their destinations. The layout is in record.rs.
 CREATE TABLE runs (first INTEGER PRIMARY KEY, data BLOB NOT NULL) STRICT;
 
 -- One Route's way to one destination.
 CREATE TABLE lanes (
-    id INTEGER PRIMARY KEY, route TEXT NOT NULL, destination TEXT NOT NULL, copy INTEGER NOT NULL
+    id INTEGER PRIMARY KEY, route TEXT NOT NULL, destination TEXT NOT NULL, copy INTEGER NOT NULL,
+    checksum INTEGER NOT NULL
 ) STRICT;
 
 -- Which messages of a run are still open in one lane at one priority. The engine holds the front of
@@ -28,7 +30,7 @@ CREATE TABLE kept (
 CREATE TABLE retries (
     lane INTEGER, seq INTEGER, rank INTEGER NOT NULL, attempts INTEGER NOT NULL, due INTEGER,
     queued INTEGER NOT NULL, updated INTEGER NOT NULL, expires INTEGER NOT NULL, bytes INTEGER NOT NULL,
-    detail TEXT NOT NULL,
+    detail TEXT NOT NULL, checksum INTEGER NOT NULL,
     PRIMARY KEY (lane, seq)
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX retries_by_message ON retries (seq);
@@ -40,7 +42,7 @@ CREATE INDEX retries_failed ON retries (lane, seq) WHERE attempts > 0;
 CREATE TABLE letters (
     id INTEGER PRIMARY KEY AUTOINCREMENT, lane INTEGER NOT NULL, seq INTEGER NOT NULL,
     rank INTEGER NOT NULL, attempts INTEGER NOT NULL, reason TEXT NOT NULL, detail TEXT NOT NULL,
-    ended INTEGER NOT NULL
+    ended INTEGER NOT NULL, checksum INTEGER NOT NULL
 ) STRICT;
 CREATE INDEX letters_by_message ON letters (seq);
 CREATE INDEX letters_to_shed ON letters (id) WHERE reason IN ('QUEUE_FULL', 'TTL_EXPIRED');

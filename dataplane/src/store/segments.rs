@@ -11,8 +11,9 @@ use turnout_wire::{
 };
 
 use super::{
-    LaneId, Millis, Result, Seq, Store, parsed, priority,
-    record::{seal, unseal},
+    LaneId, Millis, Result, Seq, Store, bad_checksum, parsed, priority,
+    record::{checksum, checksum_of_numbers, seal, unseal},
+    verify,
 };
 
 /// One Route's way to one destination. `copy` tells apart a destination that a Route lists twice.
@@ -23,6 +24,19 @@ pub struct LaneKey {
     pub copy: u8,
 }
 
+impl LaneKey {
+    fn checksum(&self, id: LaneId) -> u32 {
+        checksum(format!("{}\n{}\n{}", self.route, self.destination, self.copy).as_bytes(), id)
+    }
+
+    pub(super) fn read(row: &Row) -> rusqlite::Result<(LaneId, Self)> {
+        let (id, route) = (row.get(0)?, row.get::<_, String>(1)?.into());
+        let key = Self { route, destination: parsed(row, 2)?, copy: row.get(3)? };
+        verify(row, 4, key.checksum(id))?;
+        Ok((id, key))
+    }
+}
+
 /// The messages of one run that are open in one lane at one priority.
 #[derive(Debug, Clone)]
 pub struct Segment {
@@ -30,7 +44,7 @@ pub struct Segment {
     pub lane: LaneId,
     pub priority: Priority,
     pub queued: Millis,
-    /// Each open message, and when it expires. Empty with a `count` above zero if the row is damaged.
+    /// Each open message, and when it expires.
     pub open: RangeMap<Seq, Millis>,
     pub count: u64,
     /// Exact when it is written, then reduced in proportion to what is settled.
@@ -52,9 +66,10 @@ impl Segment {
         self.open.iter().map(|(_, expires)| *expires).min()
     }
 
-    /// Covers the row's key, so that damage cannot send messages down another lane.
+    /// Covers the rest of the row, so that damage cannot send messages down another lane.
     fn seed(&self) -> u64 {
-        self.run ^ self.lane.rotate_left(40) ^ (u64::from(self.priority.rank()) << 61)
+        checksum_of_numbers(&[self.run, self.lane, self.priority as u64, self.queued as u64, self.count])
+            .into()
     }
 
     fn encode_open(&self) -> Vec<u8> {
@@ -79,7 +94,7 @@ impl Segment {
         Some(open)
     }
 
-    fn read(row: &Row) -> rusqlite::Result<Self> {
+    pub(super) fn read(row: &Row) -> rusqlite::Result<Self> {
         let mut segment = Self {
             run: row.get(0)?,
             lane: row.get(1)?,
@@ -89,7 +104,8 @@ impl Segment {
             count: row.get(6)?,
             bytes: row.get(7)?,
         };
-        segment.open = segment.decode_open(&row.get::<_, Vec<u8>>(8)?.into()).unwrap_or_default();
+        segment.open =
+            segment.decode_open(&row.get::<_, Vec<u8>>(8)?.into()).ok_or_else(|| bad_checksum(8))?;
         Ok(segment)
     }
 }
@@ -110,15 +126,12 @@ impl Total {
 
 impl Store {
     pub fn lanes(&self) -> Result<Vec<(LaneId, LaneKey)>> {
-        self.rows("SELECT * FROM lanes", [], |row: &Row| {
-            let route = row.get::<_, String>(1)?.into();
-            Ok((row.get(0)?, LaneKey { route, destination: parsed(row, 2)?, copy: row.get(3)? }))
-        })
+        self.rows("SELECT * FROM lanes", [], LaneKey::read)
     }
 
     pub fn insert_lane(&self, id: LaneId, key: &LaneKey) -> Result<()> {
-        let values = params![id, &*key.route, key.destination.as_str(), key.copy];
-        self.write("INSERT INTO lanes VALUES (?, ?, ?, ?)", values).map(drop)
+        let values = params![id, &*key.route, key.destination.as_str(), key.copy, key.checksum(id)];
+        self.write("INSERT INTO lanes VALUES (?, ?, ?, ?, ?)", values).map(drop)
     }
 
     pub fn delete_lane(&self, id: LaneId) -> Result<()> {

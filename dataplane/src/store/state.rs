@@ -17,7 +17,7 @@ fn sealed(content: &[u8], seed: u64) -> Vec<u8> {
 }
 
 /// The content of a column that [`sealed`] wrote, unless it is damaged.
-fn unsealed(row: &Row, column: usize, seed: u64) -> rusqlite::Result<Option<Vec<u8>>> {
+pub(super) fn unsealed(row: &Row, column: usize, seed: u64) -> rusqlite::Result<Option<Vec<u8>>> {
     Ok(unseal(&row.get::<_, Vec<u8>>(column)?, seed).map(<[u8]>::to_vec))
 }
 
@@ -25,7 +25,9 @@ impl Store {
     pub fn state(&self, key: &str) -> Result<Option<Vec<u8>>> {
         let found =
             self.row("SELECT value FROM state WHERE key = ?", [key], |row: &Row| unsealed(row, 0, 0))?;
-        found.map(|value| value.ok_or(StoreError::Damaged("saved state"))).transpose()
+        found
+            .map(|value| value.ok_or_else(|| StoreError::Damaged(format!("{key} fails its checksum"))))
+            .transpose()
     }
 
     /// Every undamaged value whose key starts with `prefix`.

@@ -1,5 +1,4 @@
 //! Random histories, checked step by step against a list of deliveries that is too simple to be wrong.
-//! `TURNOUT_TEST_SEEDS=FROM..TO` runs other seeds than the usual ones.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -310,10 +309,7 @@ impl World {
 
 #[test]
 fn no_delivery_is_unaccounted_for_and_priority_and_order_hold() {
-    let seeds = std::env::var("TURNOUT_TEST_SEEDS").unwrap_or("0..12".into());
-    let (from, to) = seeds.split_once("..").unwrap();
-    for seed in from.parse().unwrap()..to.parse().unwrap() {
-        println!("seed {seed}");
+    for seed in seeds(12) {
         let (rig, random) = (Rig::new(&manifests(true)), StdRng::seed_from_u64(seed));
         let mut world =
             World { rig, random, deliveries: Vec::new(), published: 0, fickle_missing_since: None };

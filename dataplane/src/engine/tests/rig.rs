@@ -17,6 +17,17 @@ pub const SECOND: Millis = 1000;
 pub const MINUTE: Millis = 60 * SECOND;
 pub const HOUR: Millis = 60 * MINUTE;
 
+/// The first few seeds, unless `TURNOUT_TEST_SEEDS=FROM..TO` asks for others. A failure shows the last.
+pub fn seeds(usual: u64) -> impl Iterator<Item = u64> {
+    let range = std::env::var("TURNOUT_TEST_SEEDS").unwrap_or(format!("0..{usual}"));
+    let (from, to) = range.split_once("..").unwrap();
+    (from.parse().unwrap()..to.parse().unwrap()).inspect(|seed| println!("seed {seed}"))
+}
+
+pub fn config(manifests: &str, previous: Option<&Config>) -> Arc<Config> {
+    compile(&load(&[("test".to_owned(), manifests.into())]).unwrap(), previous).into()
+}
+
 /// One YAML document; `spec` is in flow style, without its braces.
 pub fn manifest(kind: &str, name: &str, spec: &str) -> String {
     format!(
@@ -95,8 +106,7 @@ impl Rig {
     }
 
     pub fn configure(&mut self, manifests: &str) {
-        let resources = load(&[("test".to_owned(), manifests.into())]).unwrap();
-        let config = Arc::new(compile(&resources, self.config.as_deref()));
+        let config = config(manifests, self.config.as_deref());
         self.config = Some(config.clone());
         self.send(Command::Configure(config, oneshot::channel().0));
     }

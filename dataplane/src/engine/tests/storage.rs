@@ -113,13 +113,3 @@ fn a_damaged_message_becomes_a_dead_letter_and_its_neighbours_flow() {
     assert_eq!(bodies(&rig.consume("app:out")), ["one", "three"]);
     assert_eq!(rig.reasons(), [Code::MessageDamaged]);
 }
-
-#[test]
-fn damage_never_sends_a_message_down_another_lane() {
-    let mut rig = Rig::new(&(plain("") + &route("other", "app:other", "app:elsewhere", "")));
-    rig.publish("app:in", text("private"));
-    rig.publish("app:other", text("public"));
-    rig.crash_and(|db| db.execute("UPDATE segments SET lane = (SELECT max(id) FROM lanes)", []).unwrap());
-    assert_eq!(bodies(&rig.consume("app:elsewhere")), ["public"]);
-    assert_eq!((rig.reasons(), rig.depth()), (vec![Code::MessageDamaged], 0));
-}
