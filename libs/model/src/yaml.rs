@@ -6,7 +6,6 @@ use serde::{
     Deserialize, Deserializer, Serialize,
     de::{DeserializeOwned, Error, MapAccess, SeqAccess, Visitor},
 };
-use serde_json::Value;
 use serde_saphyr::Spanned;
 
 use crate::resources::Mistake;
@@ -51,11 +50,6 @@ impl<'a> File<'a> {
         Self { name, bytes, version, outlines: OnceCell::new() }
     }
 
-    /// Those that are not empty.
-    pub fn documents(&self) -> Result<Vec<Value>, LoadError> {
-        self.parse()
-    }
-
     /// The line of the key at `place`, or else of the nearest key around it.
     pub fn line(&self, document: usize, place: &str) -> Option<u64> {
         let root = self.outlines.get_or_init(|| self.parse().unwrap_or_default()).get(document)?;
@@ -67,7 +61,8 @@ impl<'a> File<'a> {
         LoadError { file: self.name.to_owned(), line, message: mistake.to_string() }
     }
 
-    fn parse<T: DeserializeOwned>(&self) -> Result<Vec<T>, LoadError> {
+    /// The documents that are not empty.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<Vec<T>, LoadError> {
         let error = |line, message| LoadError { file: self.name.to_owned(), line, message };
         if self.bytes.len() > MAX_FILE_BYTES {
             return Err(error(None, format!("the file is over the limit of {} MiB", MAX_FILE_BYTES >> 20)));

@@ -15,7 +15,7 @@ use crate::{
     SecretBytes, SecretData, SwitchSpec, TransportClass, TransportSpec,
     address::{BUILT_IN, is_label},
     parse_keys,
-    resources::{Mistake, secret_reference},
+    resources::{Mistake, secret_reference, strings_in},
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -72,16 +72,6 @@ impl Transport {
                 .map_err(|error| format!("under {KEYS_ENTRY:?} in Secret {}, {error}", link.secret_name))?;
         }
         Ok(transport)
-    }
-}
-
-/// Every string value in `value`, at any depth.
-pub(crate) fn strings_in(value: &mut Value) -> Vec<&mut String> {
-    match value {
-        Value::String(text) => vec![text],
-        Value::Array(items) => items.iter_mut().flat_map(strings_in).collect(),
-        Value::Object(entries) => entries.values_mut().flat_map(strings_in).collect(),
-        _ => Vec::new(),
     }
 }
 

@@ -42,7 +42,7 @@ fn read(files: &[(String, Vec<u8>)], only_one_switch: bool) -> Result<Manifests,
     let files: Vec<_> = files.iter().map(|(name, bytes)| File::new(name, bytes, Version::Yaml11)).collect();
     let mut reader = Reader::default();
     for file in &files {
-        match file.documents() {
+        match file.parse() {
             Ok(documents) => documents.into_iter().enumerate().for_each(|(document, value)| {
                 reader.read(Origin { file, document, within: String::new() }, value);
             }),

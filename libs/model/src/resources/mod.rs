@@ -142,7 +142,7 @@ pub(crate) fn decode<T: DeserializeOwned>(root: &str, value: serde_json::Value) 
     unknown.map_or(Ok(decoded), |place| Err(Mistake::new(place, "unknown field")))
 }
 
-fn place_of(root: &str, path: &serde_ignored::Path) -> String {
+pub(crate) fn place_of(root: &str, path: &serde_ignored::Path) -> String {
     use serde_ignored::Path;
     match path {
         Path::Root => root.to_owned(),

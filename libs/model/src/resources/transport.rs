@@ -287,6 +287,16 @@ pub(crate) fn secret_reference(text: &str) -> Option<(&str, &str)> {
     text.strip_prefix("${secret:")?.strip_suffix('}')?.split_once('/')
 }
 
+/// Every string value in `value`, at any depth.
+pub(crate) fn strings_in(value: &mut Value) -> Vec<&mut String> {
+    match value {
+        Value::String(text) => vec![text],
+        Value::Array(items) => items.iter_mut().flat_map(strings_in).collect(),
+        Value::Object(entries) => entries.values_mut().flat_map(strings_in).collect(),
+        _ => Vec::new(),
+    }
+}
+
 fn any_object(_: &mut SchemaGenerator) -> Schema {
     json_schema!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true })
 }
