@@ -88,16 +88,15 @@ impl Thread {
 
     /// Rebuilds the store if that is what the error calls for, and says whether it did.
     fn salvage(&mut self, error: &StoreError) -> store::Result<bool> {
-        if !matches!(error, StoreError::Damaged(_))
-            || self.salvaged.is_some_and(|at| at.elapsed() < BETWEEN_SALVAGES)
-        {
+        let StoreError::Damaged(damage) = error else { return Ok(false) };
+        if self.salvaged.is_some_and(|at| at.elapsed() < BETWEEN_SALVAGES) {
             return Ok(false);
         }
         self.salvaged = Some(Instant::now());
         self.metrics.store_damage.inc();
         let report = self.dir.salvage().map_err(|cause| {
             StoreError::Damaged(format!(
-                "{error}; it cannot be salvaged either, so restore a backup ({cause})"
+                "{damage}; it cannot be salvaged either, so restore a backup ({cause})"
             ))
         })?;
         tracing::error!(%error, %report, "salvaged what could be read of the store; messages may be lost");

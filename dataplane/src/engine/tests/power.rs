@@ -159,7 +159,7 @@ impl Machine {
 
     fn audit(&mut self) -> Result<()> {
         let mut core = self.boot()?;
-        self.now += MINUTE;
+        self.now += 2 * HOUR;
         Self::replay(&mut core)?;
         for destination in DESTINATIONS {
             while self.receive(&mut core, destination, Settlement::Delivered)? > 0 {}
