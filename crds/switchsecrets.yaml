@@ -195,9 +195,6 @@ spec:
                 type: string
             type: object
             x-kubernetes-preserve-unknown-fields: true
-            x-kubernetes-validations:
-            - message: "the keys of an existingSecret are yours to rotate: remove rotation.every"
-              rule: "!(has(self.existingSecret) && has(self.rotation) && has(self.rotation.every))"
           status:
             description: What the operator last observed.
             properties:

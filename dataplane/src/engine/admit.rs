@@ -273,12 +273,8 @@ impl Core {
             }
             Admission::Queue { priority, ttl } => (priority, ttl),
         };
-        if message.hops > 0 && message.hops >= settings.hop_limit {
-            let cause = format!(
-                "the message has made {} hops, and the limit is {}",
-                message.hops, settings.hop_limit
-            );
-            return Verdict::Dead { priority, fault: Fault::new(Code::HopLimit, cause) };
+        if let Err(fault) = settings.check_hops(message) {
+            return Verdict::Dead { priority, fault };
         }
         // With nobody receiving there will be no hand-over to deny it at, and it would only fill the queue.
         if !way.connected

@@ -60,9 +60,8 @@ impl Core {
             let content = Detached::new(attachment.data.clone());
             let is_new = !contents.iter().any(|other| other.same_content(&content))
                 && !self.store.has_attachment(&content)?;
-            let (code, cause, note) = if size > limit {
-                let cause = format!("the attachment {name:?} has {size} bytes, and the limit is {limit}");
-                (Code::PayloadTooLarge, cause, oversize_note(name, size, limit))
+            let (code, cause, note) = if let Err(fault) = settings.check_attachment(&attachment) {
+                (fault.code, fault.message, oversize_note(name, size, limit))
             } else if let Some(budget) =
                 settings.attachment_budget.filter(|budget| is_new && stored + size as u64 > *budget)
             {

@@ -1,11 +1,14 @@
 //! What would become of a message, worked out by the code that decides it for real.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use turnout_wire::{Address, Code, Fault, Message, Priority};
 
-use crate::{Admission, Capabilities, Changes, Config, DestinationState, Facts, Target, edri_secret};
+use crate::{
+    APP, Admission, Capabilities, Changes, Config, DROPPED_HEADER, DestinationState, Facts, Target,
+    edri_secret, oversize_note,
+};
 
 const PREVIEW_CHARS: usize = 1000;
 
@@ -68,19 +71,20 @@ pub fn explain(
     destination: impl Fn(&Target) -> (DestinationState, Capabilities),
 ) -> Explanation {
     let source = sample.source.clone();
-    if let Err(fault) = sample.message.check(config.settings.max_message) {
-        return Explanation { source, refused: Some(fault), deliveries: Vec::new() };
-    }
+    let message = &match as_stored(config, sample) {
+        Ok(message) => message,
+        Err(fault) => return Explanation { source, refused: Some(fault), deliveries: Vec::new() },
+    };
     let explain_one = |target: &Arc<Target>| {
         let (state, capabilities) = destination(target);
-        let Sample { source, message, now_ms, alias_key } = *sample;
+        let Sample { source, now_ms, alias_key, .. } = *sample;
         let facts = Facts { source, message, now_ms, destination: state, alias_key };
         let policies = target.policies().filter(|policy| target.is_under(policy, &facts) != Ok(false));
         ExplainedDelivery {
             route: target.route.name.to_string(),
             destination: target.destination.clone(),
             policies: policies.map(|policy| policy.name.clone()).collect(),
-            verdict: verdict(target, &facts, capabilities),
+            verdict: verdict(config, target, &facts, capabilities),
         }
     };
     let deliveries: Vec<_> = targets(config, &source).iter().map(explain_one).collect();
@@ -95,15 +99,31 @@ pub fn idle_destination(_: &Target) -> (DestinationState, Capabilities) {
     (DestinationState { connected: true, ..DestinationState::default() }, Capabilities::default())
 }
 
+/// An oversize attachment is refused, unless it comes from a transport, which cannot be told.
+fn as_stored(config: &Config, sample: &Sample) -> Result<Message, Fault> {
+    let settings = &config.settings;
+    sample.message.check(settings.max_message)?;
+    let (mut message, mut notes) = (sample.message.clone(), String::new());
+    for file in std::mem::take(&mut message.attachments) {
+        match settings.check_attachment(&file) {
+            Ok(()) => message.attachments.push(file),
+            Err(fault) if sample.source.protocol() == APP => return Err(fault),
+            Err(_) => notes += &oversize_note(&file.filename, file.data.len(), settings.max_attachment_bytes),
+        }
+    }
+    message.headers.extend((!notes.is_empty()).then(|| (DROPPED_HEADER.into(), notes.into())));
+    Ok(message)
+}
+
 /// For an EDRI router, one target for each SwitchSecret that it may address.
 fn targets(config: &Config, source: &Address) -> Vec<Arc<Target>> {
     let Some(secret) = edri_secret(source) else { return config.targets(source) };
     let named = config.routes().flat_map(|route| &route.spec.destinations).map(|address| &address.0);
-    let others: std::collections::BTreeSet<_> = named.filter(|to| edri_secret(to) != Some(secret)).collect();
+    let others: BTreeSet<_> = named.filter(|to| edri_secret(to) != Some(secret)).collect();
     [source].into_iter().chain(others).filter_map(|to| config.mailbox_target(source, to)).collect()
 }
 
-fn verdict(target: &Target, facts: &Facts, capabilities: Capabilities) -> Verdict {
+fn verdict(config: &Config, target: &Target, facts: &Facts, capabilities: Capabilities) -> Verdict {
     let (priority, ttl) = match target.admit(facts) {
         Admission::Skip => {
             return Verdict::Skipped { when: target.route.spec.when.clone().unwrap_or_default() };
@@ -111,6 +131,9 @@ fn verdict(target: &Target, facts: &Facts, capabilities: Capabilities) -> Verdic
         Admission::Dead(fault) => return Verdict::DeadLetter(fault),
         Admission::Queue { priority, ttl } => (priority, ttl),
     };
+    if let Err(fault) = config.settings.check_hops(facts.message) {
+        return Verdict::DeadLetter(fault);
+    }
     if let Some(reason) = &target.hold {
         return Verdict::Held { reason: reason.clone() };
     }

@@ -1,6 +1,6 @@
 //! Reading a YAML or JSON file, and finding the line of a key in it afterwards.
 
-use std::{cell::OnceCell, fmt};
+use std::{cell::OnceCell, collections::BTreeSet, fmt};
 
 use serde::{
     Deserialize, Deserializer, Serialize,
@@ -43,11 +43,12 @@ pub(crate) struct File<'a> {
     version: Version,
     /// Read only once there is an error to place.
     outlines: OnceCell<Vec<Spanned<Outline>>>,
+    no_break_lines: OnceCell<BTreeSet<u64>>,
 }
 
 impl<'a> File<'a> {
     pub fn new(name: &'a str, bytes: &'a [u8], version: Version) -> Self {
-        Self { name, bytes, version, outlines: OnceCell::new() }
+        Self { name, bytes, version, outlines: OnceCell::new(), no_break_lines: OnceCell::new() }
     }
 
     /// The line of the key at `place`, or else of the nearest key around it.
@@ -57,13 +58,25 @@ impl<'a> File<'a> {
     }
 
     pub fn error(&self, document: usize, mistake: &Mistake) -> LoadError {
-        let line = self.line(document, &mistake.place);
-        LoadError { file: self.name.to_owned(), line, message: mistake.to_string() }
+        self.error_at(self.line(document, &mistake.place), mistake.to_string())
+    }
+
+    fn error_at(&self, line: Option<u64>, mut message: String) -> LoadError {
+        // Text copied from a web page brings these, and nobody can see them.
+        let has_no_break_space = |text: &[u8]| text.windows(2).any(|pair| pair == "\u{a0}".as_bytes());
+        let numbers = self.no_break_lines.get_or_init(|| {
+            let lines = (1..).zip(self.bytes.split(|byte| *byte == b'\n'));
+            lines.filter(|(_, text)| has_no_break_space(text)).map(|(number, _)| number).collect()
+        });
+        if let Some(number) = line.and_then(|line| numbers.range(line.saturating_sub(1)..=line).next()) {
+            message += &format!(" (line {number} has a no-break space, which YAML does not read as a space)");
+        }
+        LoadError { file: self.name.to_owned(), line, message }
     }
 
     /// The documents that are not empty.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<Vec<T>, LoadError> {
-        let error = |line, message| LoadError { file: self.name.to_owned(), line, message };
+        let error = |line, message| self.error_at(line, message);
         if self.bytes.len() > MAX_FILE_BYTES {
             return Err(error(None, format!("the file is over the limit of {} MiB", MAX_FILE_BYTES >> 20)));
         }

@@ -68,8 +68,6 @@ fn check(spec: &SwitchSecretSpec) -> Result<(), Mistake> {
     }
     if let Some(existing) = &spec.existing_secret {
         check_name("spec.existingSecret.name", &existing.name)?;
-        let why = "the keys of an existingSecret are yours to rotate: remove this key";
-        require(spec.rotation.every.is_none(), "spec.rotation.every", why)?;
     }
     check_range("spec.maxHops", spec.max_hops, 1..=u8::MAX)
 }
@@ -97,6 +95,11 @@ impl Clients {
                     name,
                     format!("it admits nobody until there is a key {place}"),
                 );
+            }
+            if spec.existing_secret.is_some() && spec.rotation.every.is_some() {
+                let message =
+                    "spec.rotation.every has no effect: the keys of an existingSecret are yours to rotate";
+                findings.warn(Kind::SwitchSecret, name, message);
             }
             let unchanged = previous.and_then(|old| old.get(name)).filter(|old| ***old == client);
             by_name.insert(name.clone(), unchanged.cloned().unwrap_or_else(|| Arc::new(client)));

@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use turnout_wire::{Attachment, Code, Fault, Message};
+
 use super::{
     problem::{Findings, check_limit, check_name, check_range, require},
     transport,
@@ -42,6 +44,24 @@ impl Default for Settings {
 }
 
 impl Settings {
+    #[inline]
+    pub fn check_hops(&self, message: &Message) -> Result<(), Fault> {
+        let (hops, limit) = (message.hops, self.hop_limit);
+        if hops < limit {
+            return Ok(());
+        }
+        Err(Fault::new(Code::HopLimit, format!("the message has made {hops} hops, and the limit is {limit}")))
+    }
+
+    pub fn check_attachment(&self, attachment: &Attachment) -> Result<(), Fault> {
+        let (name, size, limit) = (&attachment.filename, attachment.data.len(), self.max_attachment_bytes);
+        if size <= limit {
+            return Ok(());
+        }
+        let cause = format!("the attachment {name:?} has {size} bytes, and the limit is {limit}");
+        Err(Fault::new(Code::PayloadTooLarge, cause))
+    }
+
     fn new(spec: &SwitchSpec) -> Self {
         let limits = &spec.limits;
         Self {

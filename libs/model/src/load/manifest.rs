@@ -48,7 +48,7 @@ impl Manifest {
 }
 
 pub(super) enum Document {
-    Manifest(Manifest),
+    Manifest(Box<Manifest>),
     List(Vec<Value>),
     /// An object of this kind, such as a Deployment.
     Foreign(String),
@@ -103,7 +103,7 @@ pub(super) fn read(mut document: Value) -> Result<Document, Mistake> {
     }
     let mut take = |key| fields.remove(key).unwrap_or_default();
     let metadata: ObjectMeta = decode("metadata", take("metadata"))?;
-    Ok(Document::Manifest(Manifest {
+    Ok(Document::Manifest(Box::new(Manifest {
         name: metadata.name.ok_or_else(|| Mistake::new("metadata.name", "missing"))?,
         namespace: metadata.namespace.filter(|namespace| !namespace.is_empty()),
         generation: metadata.generation.unwrap_or(1).max(1),
@@ -114,7 +114,7 @@ pub(super) fn read(mut document: Value) -> Result<Document, Mistake> {
             Some(Kind::SwitchSecret) => Content::SwitchSecret(decode("spec", take("spec"))?),
             None => Content::Secret(secret_data(take("data"), take("stringData"))?),
         },
-    }))
+    })))
 }
 
 fn take_text(fields: &mut Map<String, Value>, key: &str) -> Result<String, Mistake> {

@@ -90,7 +90,7 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn read(&mut self, origin: Origin<'a>, document: Value) {
         match manifest::read(document) {
-            Ok(Document::Manifest(manifest)) => self.manifests.push((origin, manifest)),
+            Ok(Document::Manifest(manifest)) => self.manifests.push((origin, *manifest)),
             Ok(Document::List(items)) => {
                 for (index, item) in items.into_iter().enumerate() {
                     self.read(Origin { within: format!("{}items[{index}].", origin.within), ..origin }, item);

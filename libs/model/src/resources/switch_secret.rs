@@ -13,10 +13,6 @@ pub const KEYS_ENTRY: &str = "keys";
 /// One identity: its key, the addresses it may act as, and the pods that may connect with it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
-#[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "!(has(self.existingSecret) && has(self.rotation) && has(self.rotation.every))",
-    "message": "the keys of an existingSecret are yours to rotate: remove rotation.every"
-}]))]
 pub struct SwitchSecretSpec {
     /// The Switch of this namespace that accepts the key.
     #[schemars(length(max = 63), pattern(LABEL_PATTERN))]

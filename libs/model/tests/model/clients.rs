@@ -84,6 +84,13 @@ fn another_switch_cannot_claim_emergency_unless_allowed() {
 }
 
 #[test]
+fn a_schedule_for_keys_that_are_not_ours_to_rotate_is_a_warning() {
+    let config =
+        valid(&[manifest("SwitchSecret", "shop", "existingSecret: {name: mine}, rotation: {every: 720h}")]);
+    assert_mentions(&lines(config.warnings()), "spec.rotation.every has no effect");
+}
+
+#[test]
 fn a_switch_secret_without_its_secret_is_a_warning() {
     let config = valid(&[manifest("SwitchSecret", "shop", "existingSecret: {name: mine, key: k}")]);
     assert_mentions(&lines(config.warnings()), "under \"k\" in Secret mine");

@@ -5,7 +5,7 @@ use turnout_wire::{Message, Priority};
 use crate::support::*;
 
 fn with_when(when: &str) -> Config {
-    let spec = RouteSpec::new(vec!["app:*".parse().unwrap()], vec!["app:billing".parse().unwrap()]);
+    let spec = RouteSpec::new(vec![AddressSpec(address("app:*"))], vec![AddressSpec(address("app:billing"))]);
     let route = Resource::new("r", RouteSpec { when: Some(when.to_owned()), ..spec });
     compile(&Resources { routes: vec![route], ..Resources::default() }, None)
 }

@@ -54,6 +54,7 @@ fn an_error_gives_the_file_the_line_and_the_key() {
         ("kind: Route\n", "", "kind: missing"),
         ("turnout.dev/v1alpha1", "turnuot.dev/v1alpha1", "f.yaml:3: apiVersion"),
         ("  retry:", "  sources: []\n  retry:", "f.yaml:13: duplicate"),
+        ("kind: Route", "kind:\u{a0}Route", "line 4 has a no-break space"),
         ("[5s]", "[5s", "f.yaml:1"),
     ] {
         assert_mentions(&try_load(format!("---\n---\n{}", ROUTE.replace(from, to))).unwrap_err(), expected);

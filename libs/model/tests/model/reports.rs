@@ -52,6 +52,24 @@ fn explain_says_why_a_publisher_would_be_refused() {
 }
 
 #[test]
+fn explain_follows_the_switchs_limits_on_hops_and_attachments() {
+    let config = valid(&[
+        switch("hopLimit: 2, maxAttachmentBytes: 1, transports: [{name: p, plugin: {}}]"),
+        route("r", "app:a, p:a", "app:b", "render: {tag: none}"),
+    ]);
+    let verdict =
+        |source, message: &Message| explained(&config, source, message).deliveries.remove(0).verdict;
+    assert!(matches!(verdict("app:a", &Message { hops: 1, ..text("") }), Verdict::Sent { .. }));
+    let looping = verdict("app:a", &Message { hops: 2, ..text("") });
+    assert!(matches!(looping, Verdict::DeadLetter(fault) if fault.code == Code::HopLimit));
+
+    let oversize = Message { attachments: vec![file("f", "x/y", 2)], ..text("hi") };
+    assert_eq!(explained(&config, "app:a", &oversize).refused.unwrap().code, Code::PayloadTooLarge);
+    let Verdict::Sent { text, .. } = verdict("p:a", &oversize) else { panic!("not sent") };
+    assert_eq!(text.unwrap(), "hi\n[dropped f: 2 B over 1 B limit]");
+}
+
+#[test]
 fn explain_lists_the_secrets_that_an_edri_router_may_address() {
     let config = valid(&[route("out", "edri:a", "edri:b", ""), route("far", "edri:b", "edri:c, edri:a", "")]);
     let deliveries = explained(&config, "edri:a", &text("")).deliveries;
