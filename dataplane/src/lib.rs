@@ -4,6 +4,7 @@
 //! interface around it only translates: it publishes batches, and leases and settles deliveries.
 
 mod access;
+mod admin;
 pub mod cli;
 mod cluster;
 mod engine;

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, ensure};
-use turnout_model::{Config, Resources, compile, load};
+use turnout_model::{Config, Problem, Resources, compile, load};
 
 use crate::{
     switch::{Mode, Switch},
@@ -18,6 +18,7 @@ use crate::{
 /// Each file's name and content.
 type Files = Vec<(String, Vec<u8>)>;
 
+pub const NOTHING: &str = "the files hold no Switch, Route, Policy or SwitchSecret";
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
 /// A directory stands for its `.yaml`, `.yml` and `.json` files, as it does for kubectl.
@@ -62,7 +63,7 @@ fn one_per_line(errors: &[impl ToString]) -> anyhow::Error {
 
 pub fn parse(files: &Files) -> anyhow::Result<Resources> {
     let resources = load(files).map_err(|errors| one_per_line(&errors))?;
-    ensure!(!resources.is_empty(), "the files hold no Switch, Route, Policy or SwitchSecret");
+    ensure!(!resources.is_empty(), NOTHING);
     Ok(resources)
 }
 
@@ -124,9 +125,8 @@ impl Manifests {
     async fn apply(&self, switch: &Switch) -> anyhow::Result<()> {
         switch.apply(self.config.clone()).await?;
         // In development mode every app: address is served, which the config cannot know.
-        if switch.mode == Mode::Authenticated {
-            self.config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
-        }
+        let matters = |warning: &&Problem| switch.mode == Mode::Authenticated || !warning.is_about_clients();
+        self.config.warnings().iter().filter(matters).for_each(|warning| tracing::warn!("{warning}"));
         tracing::info!(routes = self.config.routes().count(), "config applied");
         Ok(())
     }

@@ -11,6 +11,7 @@ use anyhow::ensure;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
+    admin,
     cli::DataDirOption,
     cluster,
     engine::Worker,
@@ -100,6 +101,7 @@ async fn start(switch: &Switch, options: &Options, manifests: Manifests) -> anyh
     http::start(switch, listen::bind("http", SocketAddr::new(secure_host, options.http_port))?);
     link::start(switch, listen::bind("link", SocketAddr::new(secure_host, options.link_port))?);
     status::start(switch, listen::bind("status", SocketAddr::new(options.host, options.status_port))?);
+    admin::start(switch, &options.data_dir.path()?).await?;
     transports::start(switch);
     if switch.mode == Mode::Development {
         tracing::warn!("development mode: any program on this machine may publish and receive");

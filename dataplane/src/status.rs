@@ -22,6 +22,13 @@ pub fn start(switch: &Switch, listener: TcpListener) {
     });
 }
 
+/// Prometheus metrics
+#[utoipa::path(
+    get,
+    path = "/metrics",
+    operation_id = "metrics",
+    responses((status = 200, body = String, description = "Prometheus' text format"))
+)]
 pub async fn scrape(State(switch): State<Switch>) -> impl IntoResponse {
     ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics::render(&switch).await)
 }

@@ -1,7 +1,9 @@
 //! The `turnout` command.
 
+mod admin;
 mod bench;
 pub(crate) mod connect;
+mod output;
 mod recv;
 mod send;
 
@@ -34,6 +36,8 @@ enum Command {
     Recv(Box<recv::Recv>),
     /// Measure a running switch, by way of a Route from app:bench-in to app:bench-out
     Bench(Box<bench::Bench>),
+    #[command(flatten)]
+    Admin(admin::Command),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -67,7 +71,10 @@ pub fn main() -> ExitCode {
         result
     });
     result.map(|()| ExitCode::SUCCESS).unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        if error.is::<output::PipeClosed>() {
+            return ExitCode::SUCCESS;
+        }
+        output::remark(format_args!("error: {error:#}"));
         ExitCode::FAILURE
     })
 }
@@ -78,6 +85,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Send(send) => send.run().await,
         Command::Recv(recv) => recv.run().await,
         Command::Bench(bench) => bench.run().await,
+        Command::Admin(command) => command.run().await,
     }
 }
 

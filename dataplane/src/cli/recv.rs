@@ -104,7 +104,7 @@ impl Recv {
             delivery.message.body.to_vec()
         };
         if on_terminal {
-            line = escaped(&line).into_bytes();
+            line = super::output::escape_lines(&line).into_bytes();
         }
         if !self.raw {
             line.push(b'\n');
@@ -135,29 +135,9 @@ fn harmless(name: &str) -> String {
     name[name.ceil_char_boundary(name.len().saturating_sub(128))..].to_owned()
 }
 
-/// Text that a terminal only shows. JSON stays JSON, since the escapes are its own.
-fn escaped(bytes: &[u8]) -> String {
-    let mut text = String::with_capacity(bytes.len());
-    for chunk in bytes.utf8_chunks() {
-        for letter in chunk.valid().chars() {
-            match letter {
-                _ if !letter.is_control() || matches!(letter, '\n' | '\t') => text.push(letter),
-                control => text += &format!("\\u{:04x}", u32::from(control)),
-            }
-        }
-        text.extend(chunk.invalid().escape_ascii().map(char::from));
-    }
-    text
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_terminal_gets_no_control_sequence() {
-        assert_eq!(escaped(b"caf\xc3\xa9\t\x1b[2J\r\xc2\x9b\xff\n"), "café\t\\u001b[2J\\u000d\\u009b\\xff\n");
-    }
 
     #[test]
     fn a_file_name_cannot_leave_the_directory_or_be_too_long() {

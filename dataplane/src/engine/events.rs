@@ -9,7 +9,7 @@ use turnout_wire::{Address, Message, Text, Uuid};
 use super::{core::Core, timestamp};
 use crate::store::{LaneId, Result, Seq};
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, utoipa::ToSchema)]
 #[serde(untagged)]
 pub enum Event {
     /// An accepted message, with a Route for each of its deliveries.
@@ -17,6 +17,7 @@ pub enum Event {
         id: Uuid,
         protocol: String,
         sender_masked: String,
+        #[schema(value_type = Vec<String>)]
         routes: Vec<Text>,
         ts: Timestamp,
     },
@@ -30,12 +31,14 @@ pub enum Event {
     /// `state` is that of a final state, or `retry`.
     Delivery {
         id: Uuid,
+        #[schema(value_type = String)]
         route: Text,
         destination: Address,
         state: &'static str,
         ts: Timestamp,
     },
     Plugin {
+        #[schema(value_type = String)]
         name: Text,
         up: bool,
         ts: Timestamp,

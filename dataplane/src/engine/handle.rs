@@ -163,6 +163,20 @@ impl Engine {
         self.admin(move |core| core.show_letter(id)).await
     }
 
+    /// The id of the newest dead letter, or 0.
+    pub async fn newest_letter(&self) -> Result<u64, Fault> {
+        self.admin(|core| core.store.newest_letter()).await
+    }
+
+    /// A page to replay or purge in one turn, oldest first, and what is left of `ids`.
+    pub async fn letters_in(
+        &self,
+        filter: Filter,
+        ids: Range<u64>,
+    ) -> Result<(Vec<Entry>, Range<u64>), Fault> {
+        self.admin(move |core| core.letters_in(&filter, ids)).await
+    }
+
     /// Queues dead letters again, in the order given. Give it a page of ids at a time.
     pub async fn replay(&self, letters: Vec<u64>) -> Result<Replayed, Fault> {
         self.admin(move |core| core.replay(&letters)).await

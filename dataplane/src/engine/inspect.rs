@@ -14,6 +14,8 @@ use crate::store::{LaneId, LaneKey, Letter, Millis, Record, Result, Seq, Summary
 
 /// How many messages a listing of open deliveries looks at in one step.
 const SLICE: u64 = 256;
+/// A page of dead letters ends with the one that takes it past this, since a replay reads them all.
+const PAGE_BYTES: u64 = 4 << 20;
 
 /// A delivery found by a listing or trace, whose `message` is still to be looked up.
 struct Found {
@@ -174,6 +176,23 @@ impl Core {
             entries: found.into_iter().map(|found| self.describe(found)).collect::<Result<_>>()?,
             next,
         })
+    }
+
+    /// The first page of the letters in `ids`, oldest first, and the ids that are still to be looked at.
+    pub fn letters_in(&mut self, filter: &Filter, ids: Range<u64>) -> Result<(Vec<Entry>, Range<u64>)> {
+        let (mut page, mut bytes) = (Vec::new(), 0);
+        for (index, letter) in (1..).zip(self.store.letters_in(&ids, SLICE as usize)?) {
+            let (rest, found) = (letter.id + 1..ids.end, self.found_letter(letter)?);
+            if filter.admits(&found.entry) {
+                let entry = self.describe(found)?;
+                bytes += entry.message.size;
+                page.push(entry);
+            }
+            if index == SLICE || bytes >= PAGE_BYTES {
+                return Ok((page, rest));
+            }
+        }
+        Ok((page, ids.end..ids.end))
     }
 
     fn describe(&mut self, Found { seq, entry, .. }: Found) -> Result<Entry> {

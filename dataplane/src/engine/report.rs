@@ -8,7 +8,7 @@ use turnout_wire::{Address, Code, Fault, Priority, Text};
 
 use crate::store::{LaneKey, Millis, Space, Summary};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Pending,
@@ -25,6 +25,14 @@ impl State {
 
     pub fn as_str(self) -> &'static str {
         ["pending", "attempting", "delivered", "expired", "dead_letter"][self as usize]
+    }
+}
+
+impl FromStr for State {
+    type Err = serde::de::value::Error;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(serde::de::value::StrDeserializer::new(name))
     }
 }
 

@@ -7,6 +7,10 @@ use axum::{
     http::{HeaderMap, header, request::Parts, uri::Authority},
 };
 use turnout_wire::{Address, Code, Fault};
+use utoipa::{
+    IntoParams, PartialSchema,
+    openapi::path::{Parameter, ParameterBuilder, ParameterIn},
+};
 
 use super::{Peer, error::ApiError};
 use crate::{
@@ -18,6 +22,14 @@ pub struct Caller(pub Credential);
 
 /// A caller, and the address in the path, which it may act as.
 pub struct ActingAs(pub Credential, pub Address);
+
+impl IntoParams for ActingAs {
+    fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
+        let address = ParameterBuilder::new().name("address").parameter_in(ParameterIn::Path);
+        let meaning = "One of the caller's own addresses, such as `app:shop`.";
+        vec![address.description(Some(meaning)).schema(Some(String::schema())).build()]
+    }
+}
 
 /// Browsers mark what a page sends to another origin. A page that rebinds its own name to loopback is
 /// the same origin, but its `Host` gives it away.

@@ -7,23 +7,29 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use turnout_wire::{Attachment, Bytes, Fault, Message, Priority, Text};
+use utoipa::{IntoParams, ToSchema};
 
 use super::{body::at_most, error::bad_request};
 
 pub const HEADER_PREFIX: &str = "turnout-header-";
 
 /// A message's own fields. The same shape is published in a batch, and received.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct JsonMessage {
     #[serde(skip_serializing_if = "str::is_empty")]
+    #[schema(value_type = String)]
     key: Text,
+    #[schema(value_type = String)]
     kind: Text,
     priority: Priority,
+    #[schema(value_type = String)]
     content_type: Text,
     #[serde(skip_serializing_if = "str::is_empty")]
+    #[schema(value_type = String)]
     sender: Text,
-    #[serde(skip_serializing)]
+    /// Only when publishing.
+    #[serde(skip_serializing_if = "Option::is_none")]
     ttl: Option<String>,
     hops: u8,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -33,6 +39,7 @@ pub struct JsonMessage {
         serialize_with = "write_headers",
         deserialize_with = "read_headers"
     )]
+    #[schema(value_type = HashMap<String, String>)]
     headers: Vec<(Text, Text)>,
     #[serde(
         skip_serializing_if = "Vec::is_empty",
@@ -40,19 +47,24 @@ pub struct JsonMessage {
     )]
     attachments: Vec<JsonAttachment>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
     body: Option<Text>,
     #[serde(skip_serializing_if = "Option::is_none")]
     body_base64: Option<Base64>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct JsonAttachment {
+    #[schema(value_type = String)]
     filename: Text,
+    #[schema(value_type = String)]
     mime: Text,
     data_base64: Base64,
 }
 
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Byte)]
 struct Base64(Bytes);
 
 impl Serialize for Base64 {
@@ -170,6 +182,26 @@ pub fn positive_duration(name: &str, text: &str) -> Result<Duration, Fault> {
 
 fn nanoseconds(name: &str, at: Timestamp) -> Result<i64, Fault> {
     at.as_nanosecond().try_into().map_err(|_| invalid(name, "the year is not between 1678 and 2261"))
+}
+
+/// What [`from_headers`] reads.
+#[derive(IntoParams)]
+#[into_params(parameter_in = Header, rename_all = "kebab-case")]
+#[expect(dead_code, reason = "it only describes the headers for OpenAPI")]
+pub struct Headers {
+    /// A second message with this key from the same address is a duplicate.
+    idempotency_key: Option<String>,
+    /// What Routes and Policies see as `kind`.
+    turnout_kind: Option<String>,
+    turnout_priority: Option<Priority>,
+    /// A limit below the Route's, such as `10m`.
+    turnout_ttl: Option<String>,
+    /// The person or device behind the address.
+    turnout_sender: Option<String>,
+    /// How many switches the message has already left.
+    turnout_hops: Option<u8>,
+    /// When the message was made.
+    turnout_created_at: Option<Timestamp>,
 }
 
 /// The message that these request headers describe, as yet without its body.

@@ -32,6 +32,11 @@ struct Peer {
     uses_tls: bool,
 }
 
+/// This API's part of the OpenAPI document.
+#[derive(utoipa::OpenApi)]
+#[openapi(paths(publish::one, publish::batch, receive::receive, receive::ack, receive::nack))]
+pub struct Description;
+
 pub fn start(switch: &Switch, listener: TcpListener) {
     let routes = Router::new()
         .route("/v1/publish/{*address}", post(publish::one))

@@ -8,6 +8,7 @@ use axum::{
 };
 use serde::{Deserialize, Serialize};
 use turnout_wire::{Fault, Message, Outcome, Refusal, Uuid};
+use utoipa::ToSchema;
 
 use super::{
     body::{self, at_most},
@@ -20,11 +21,12 @@ use crate::{engine::Publish, switch::Switch};
 const MAX_BATCH_MESSAGES: usize = 10_000;
 const JSON_OVERHEAD_BYTES: usize = 1 << 20;
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct Accepted {
     id: Uuid,
     deliveries: u32,
     duplicate: bool,
+    /// The destinations that will not get it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     refused: Vec<Refusal>,
 }
@@ -51,6 +53,15 @@ async fn submit(
     Ok(switch.engine.publish(Publish::from_client(credential.client.name.clone(), source, messages)).await)
 }
 
+/// Publish one message
+#[utoipa::path(
+    post,
+    path = "/v1/publish/{address}",
+    operation_id = "publish",
+    params(ActingAs, message::Headers),
+    request_body(content(("*/*")), description = "The message's body, stored as it is"),
+    responses((status = 202, body = Accepted, description = "It is on disk, or was already"))
+)]
 pub async fn one(
     State(switch): State<Switch>,
     caller: ActingAs,
@@ -63,27 +74,39 @@ pub async fn one(
     Ok((StatusCode::ACCEPTED, Json(accepted(outcome.expect("each message has an outcome"))?)))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Batch {
     #[serde(deserialize_with = "at_most::<MAX_BATCH_MESSAGES, _, _>")]
     messages: Vec<JsonMessage>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct BatchResults {
     /// One for each message, in order.
     results: Vec<BatchResult>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 #[serde(untagged)]
 enum BatchResult {
     Accepted(Accepted),
     Refused(Fault),
 }
 
-/// 202 if all were accepted, and 207 if only some were. If none was, the first refusal is the error.
+/// Publish many messages
+///
+/// If none was accepted, the first refusal is the error.
+#[utoipa::path(
+    post,
+    path = "/v1/batch/{address}",
+    params(ActingAs),
+    request_body = Batch,
+    responses(
+        (status = 202, body = BatchResults, description = "All were accepted"),
+        (status = 207, body = BatchResults, description = "Only some were accepted"),
+    )
+)]
 pub async fn batch(
     State(switch): State<Switch>,
     caller: ActingAs,

@@ -11,6 +11,7 @@ use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 use turnout_model::Capabilities;
 use turnout_wire::{Address, Code, Credit, Delivery, Fault, Settlement, Text, Uuid};
+use utoipa::{IntoParams, ToSchema};
 
 use super::{
     INTERFACE,
@@ -31,11 +32,15 @@ const MAX_SETTLE_BYTES: usize = 1 << 20;
 const DEFAULT_LEASE: Duration = Duration::from_secs(30);
 const MAX_WAIT: Duration = Duration::from_mins(5);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub struct ReceiveQuery {
+    /// The most messages to return, from 1 (the default) to 10,000.
     max: Option<usize>,
+    /// How long to wait for a first message, such as `5s`. By default not at all, and at most `5m`.
     wait: Option<String>,
+    /// When an unsettled message comes back. By default after `30s`, and at most `12h`.
     lease: Option<String>,
 }
 
@@ -59,17 +64,18 @@ impl ReceiveQuery {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct Received {
     messages: Vec<JsonDelivery>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct JsonDelivery {
     /// Text, since JavaScript would round the number.
     receipt: String,
     id: Option<Uuid>,
     source: Address,
+    #[schema(value_type = String)]
     route: Text,
     attempt: u32,
     #[serde(flatten)]
@@ -89,6 +95,13 @@ impl From<Delivery> for JsonDelivery {
     }
 }
 
+/// Lease waiting messages
+#[utoipa::path(
+    post,
+    path = "/v1/receive/{address}",
+    params(ActingAs, ReceiveQuery),
+    responses((status = 200, body = Received, description = "The list is empty if none came in time"))
+)]
 pub async fn receive(
     State(switch): State<Switch>,
     ActingAs(credential, destination): ActingAs,
@@ -120,14 +133,14 @@ pub async fn receive(
     Ok(Json(Received { messages: deliveries.into_iter().map(JsonDelivery::from).collect() }))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Ack {
     #[serde(deserialize_with = "at_most::<MAX_MESSAGES, _, _>")]
     receipts: Vec<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Nack {
     #[serde(deserialize_with = "at_most::<MAX_MESSAGES, _, _>")]
@@ -142,18 +155,32 @@ struct Nack {
     permanent: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct Settled {
     settled: u64,
     /// Receipts that were already settled, whose lease had ended, or that are another client's.
     stale: u64,
 }
 
+/// Confirm deliveries
+#[utoipa::path(
+    post,
+    path = "/v1/ack",
+    request_body = Ack,
+    responses((status = 200, body = Settled, description = "The settlement is on disk"))
+)]
 pub async fn ack(State(switch): State<Switch>, caller: Caller, body: Body) -> ApiResult<Json<Settled>> {
     let (Ack { receipts }, _) = body::read_json(&switch, body, MAX_SETTLE_BYTES).await?;
     settle(&switch, caller, &receipts, Settlement::Delivered).await
 }
 
+/// Give deliveries back as failed
+#[utoipa::path(
+    post,
+    path = "/v1/nack",
+    request_body = Nack,
+    responses((status = 200, body = Settled, description = "The settlement is on disk"))
+)]
 pub async fn nack(State(switch): State<Switch>, caller: Caller, body: Body) -> ApiResult<Json<Settled>> {
     let (Nack { receipts, detail, delay, permanent }, _) =
         body::read_json(&switch, body, MAX_SETTLE_BYTES).await?;

@@ -1,5 +1,7 @@
 //! Dead letters, and the copies of messages that they and retries keep.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use rusqlite::{Row, params};
 use turnout_wire::{Code, Fault, Priority, Text, Uuid};
@@ -119,6 +121,18 @@ impl Store {
             params![id, limit],
             Letter::read,
         )
+    }
+
+    /// Oldest first.
+    pub fn letters_in(&self, ids: &Range<u64>, limit: usize) -> Result<Vec<Letter>> {
+        let sql = "SELECT * FROM letters WHERE id >= ? AND id < ? ORDER BY id LIMIT ?";
+        let [start, end] = [ids.start, ids.end].map(|id| id.min(i64::MAX as u64));
+        self.rows(sql, params![start, end, limit], Letter::read)
+    }
+
+    /// 0 if there is none. Every later letter has a greater id.
+    pub fn newest_letter(&self) -> Result<u64> {
+        Ok(self.value("SELECT id FROM letters ORDER BY id DESC LIMIT 1", [])?.unwrap_or(0))
     }
 
     pub fn oldest_letters(&self, limit: usize) -> Result<Vec<Letter>> {

@@ -18,7 +18,7 @@ use std::{io, path::PathBuf};
 
 pub use attachments::Detached;
 pub use letters::{Letter, Summary};
-pub use open::{DataDir, backup};
+pub use open::{DATABASE, DataDir, backup};
 pub use record::{Record, Run, RunBuilder};
 pub use retries::Retry;
 use rusqlite::{Connection, OptionalExtension, Params, Row, types::Type};

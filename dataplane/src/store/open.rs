@@ -11,7 +11,7 @@ use rusqlite::{Connection, OpenFlags};
 
 use super::{Result, Store, StoreError, space::adjust_ballast};
 
-pub(super) const DATABASE: &str = "queue.db";
+pub const DATABASE: &str = "queue.db";
 const FORMAT: i64 = 1;
 const APPLICATION_ID: i64 = u32::from_be_bytes(*b"Turn") as i64;
 /// Larger pages make large commits cheaper and single messages dearer.
@@ -125,17 +125,13 @@ impl Store {
     }
 }
 
-/// Copies the database, as of one moment, to the new file `to`. The switch may be running.
+/// Copies the database, as of one moment, into the empty file `to`. The switch may be running.
 pub fn backup(data_dir: &Path, to: &Path) -> Result<()> {
     let db = Connection::open_with_flags(data_dir.join(DATABASE), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
     // Absolute, so that SQLite cannot take the name for a URI.
     let name = std::path::absolute(to).map_err(failed(to))?;
     let name = name.to_str().ok_or_else(|| failed(to)(io::Error::other("the name is not UTF-8")))?;
-    private_file().create_new(true).open(to).map_err(failed(to))?;
-    if let Err(error) = db.execute("VACUUM INTO ?", [name]) {
-        std::fs::remove_file(to).map_err(failed(to))?;
-        return Err(error.into());
-    }
+    db.execute("VACUUM INTO ?", [name])?;
     sync_with_directory(to).map_err(failed(to))
 }
 

@@ -7,6 +7,7 @@ use crate::Text;
 /// `protocol:endpoint`, split at the first colon. Comparison is exact and case-sensitive.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "Text", into = "Text")]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(value_type = String))]
 pub struct Address(Text);
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

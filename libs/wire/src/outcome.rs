@@ -18,7 +18,9 @@ pub enum Outcome {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 pub struct Refusal {
+    #[cfg_attr(feature = "openapi", schema(value_type = String))]
     pub route: Text,
     pub destination: Address,
     pub code: Code,

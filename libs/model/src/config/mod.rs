@@ -27,6 +27,8 @@ use crate::{Key, Kind, Resources, RouteSpec, SwitchSpec, Target, edri_secret};
 
 #[derive(Debug)]
 pub struct Config {
+    /// The Switch's.
+    pub name: String,
     pub settings: Settings,
     /// The last valid spec of the Switch.
     switch: SwitchSpec,
@@ -58,7 +60,16 @@ pub fn compile(resources: &Resources, previous: Option<&Config>) -> Config {
     let surroundings = route::Surroundings { settings: &settings, declared, clients: &clients, previous };
     let routes = route::compile_all(resources, &surroundings, &mut findings);
     let table = Table::new(routes, Route::among_routers(&settings), &switch, &policies);
-    Config { settings, switch, transports, clients, policies, table, findings }
+    Config {
+        name: resources.switch.name.clone(),
+        settings,
+        switch,
+        transports,
+        clients,
+        policies,
+        table,
+        findings,
+    }
 }
 
 impl Default for Config {

@@ -4,12 +4,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Kind, Resource, address::is_name, resources::Mistake};
 
+pub(super) const NO_CLIENT: &str = "no SwitchSecret";
+
 /// What is wrong with one resource, and how to fix it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {
     pub kind: Kind,
     pub name: String,
     pub message: String,
+}
+
+impl Problem {
+    /// Whether it warns that no SwitchSecret serves a Route's address. Development mode serves them all.
+    pub fn is_about_clients(&self) -> bool {
+        self.kind == Kind::Route && self.message.contains(NO_CLIENT)
+    }
 }
 
 impl fmt::Display for Problem {

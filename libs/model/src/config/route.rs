@@ -7,7 +7,7 @@ use turnout_wire::{Address, Text};
 use super::{
     Config, Settings,
     client::Clients,
-    problem::{Findings, check_count, check_limit, require},
+    problem::{Findings, NO_CLIENT, check_count, check_limit, require},
 };
 use crate::{
     APP, AddressSpec, EDRI, Kind, MAX_ADDRESSES, Resources, RetrySpec, RouteSpec, SERVICE, ServiceAddress,
@@ -233,9 +233,9 @@ fn check_address(
 fn warnings(spec: &RouteSpec, clients: &Clients) -> Vec<String> {
     let unserved = addresses(spec).filter_map(|(side, index, address)| {
         let why = match address.protocol() {
-            APP if !clients.serve(address) => format!("no SwitchSecret has {address:?} among its endpoints"),
+            APP if !clients.serve(address) => format!("{NO_CLIENT} has {address:?} among its endpoints"),
             EDRI if clients.get(address.endpoint()).is_none() => {
-                format!("there is no SwitchSecret {}", address.endpoint())
+                format!("there is {NO_CLIENT} {}", address.endpoint())
             }
             _ => return None,
         };
