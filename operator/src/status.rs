@@ -90,6 +90,11 @@ pub struct News<'a> {
     pub note: &'a str,
 }
 
+/// Whole seconds, so that a status compares equal when it is read back.
+pub fn as_stored(time: Timestamp) -> Time {
+    Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
+}
+
 impl Status {
     pub fn is_ready_at(&self, generation: i64) -> bool {
         self.observed_generation == Some(generation)
@@ -110,7 +115,8 @@ impl Status {
                 reason: faults.first().map_or(otherwise, |fault| fault.reason).to_owned(),
                 message,
                 observed_generation: Some(generation),
-                last_transition_time: unchanged.map_or(Time(now), |old| old.last_transition_time.clone()),
+                last_transition_time: unchanged
+                    .map_or(as_stored(now), |old| old.last_transition_time.clone()),
             }
         };
         let conditions = vec![
@@ -160,7 +166,7 @@ mod tests {
             faults: fault.iter().map(|reason| Fault::new(reason, reason)).collect(),
             ..Findings::default()
         };
-        old.updated(findings, 1, Timestamp::from_second(second).unwrap())
+        old.updated(findings, 1, Timestamp::new(second, 123).unwrap())
     }
 
     #[test]
@@ -171,6 +177,7 @@ mod tests {
             [News { warning: true, reason: "Invalid", note: "Invalid" }]
         );
         let stored: Status = serde_json::from_value(serde_json::to_value(&first).unwrap()).unwrap();
+        assert_eq!(stored, first);
         assert_eq!(at(&stored, 2, Some("Invalid")), stored);
         assert_eq!(first.news(&stored), []);
     }

@@ -136,6 +136,8 @@ impl Watch {
                         listed.send(()).ok();
                     }
                 }
+                // The routine end of a watch that fell behind; a new listing follows.
+                Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
                 Err(error) => {
                     errors.inc();
                     tracing::warn!(kind = %self.kind, namespace = self.scope, %error, "a watch failed and will be retried");

@@ -3,7 +3,6 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::Value;
 use turnout_model::{
     ExistingSecret, Key, Resource, SwitchSecretSpec, parse_keys,
@@ -22,7 +21,7 @@ use crate::{
         keys::{self, Ring, Stage},
         names, network,
     },
-    status::{Fault, KeyStage, KeyStatus},
+    status::{Fault, KeyStage, KeyStatus, as_stored},
 };
 
 pub struct Client<'a> {
@@ -129,7 +128,7 @@ impl Worker {
             report.now,
         );
         let saved = self.ensure_owned(record, &secret_of(record), wanted.secret(authority), report).await?;
-        let changed = held.as_ref() != Some(&wanted);
+        let changed = saved.is_some() && held.as_ref() != Some(&wanted);
         // A key that could not be saved is not used, and a revoked one is not `held`.
         Ok(saved.map(|()| wanted).or(held).map_or(Keys::None, |ring| Keys::Generated { ring, changed }))
     }
@@ -190,10 +189,7 @@ impl Worker {
                 secret_name: id.name,
                 stage,
                 fingerprint: current.fingerprint(),
-                // Status holds whole seconds, and must compare equal when it is read back.
-                next_rotation: next_rotation
-                    .and_then(|due| jiff::Timestamp::from_second(due.as_second()).ok())
-                    .map(Time),
+                next_rotation: next_rotation.map(as_stored),
                 old_key_peers: recent_peers(pods.unwrap_or_default(), old, overlap),
             });
         }

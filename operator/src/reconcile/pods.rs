@@ -86,7 +86,7 @@ impl Worker {
             report.on(&self.switch).faults.extend(own);
             report.on(&self.switch).warnings.extend(plugins);
             let Some(address) = running_at(&pod) else { continue };
-            serving |= switch_status(&pod)["ready"] == true && pod["metadata"]["deletionTimestamp"].is_null();
+            serving |= is_serving(&pod);
 
             let authority = &state.certificates.authority.certificate;
             let link = match links.remove(&address) {
@@ -145,6 +145,18 @@ fn switch_status(pod: &Value) -> &Value {
     container_statuses(pod).find(|status| status["name"] == SWITCH_CONTAINER).unwrap_or(&Value::Null)
 }
 
+/// Whether the Service sends clients to it.
+fn is_serving(pod: &Value) -> bool {
+    let holds = |type_: &str| conditions(pod).any(|each| each["type"] == type_ && each["status"] == "True");
+    // When a node is lost, only the pod's Ready condition shows it.
+    let withdrawn = holds("ContainersReady") && !holds("Ready");
+    switch_status(pod)["ready"] == true && !withdrawn && pod["metadata"]["deletionTimestamp"].is_null()
+}
+
+fn conditions(pod: &Value) -> impl Iterator<Item = &Value> {
+    pod["status"]["conditions"].as_array().into_iter().flatten()
+}
+
 fn running_at(pod: &Value) -> Option<SocketAddr> {
     switch_status(pod)["state"].get("running")?;
     Some(SocketAddr::new(pod["status"]["podIP"].as_str()?.parse().ok()?, push::PORT))
@@ -154,8 +166,7 @@ fn running_at(pod: &Value) -> Option<SocketAddr> {
 fn troubles(pod: &Value) -> (Vec<Fault>, Vec<Fault>) {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let name = text(&pod["metadata"]["name"]);
-    let conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
-    let unschedulable = conditions.filter(|condition| condition["reason"] == "Unschedulable");
+    let unschedulable = conditions(pod).filter(|condition| condition["reason"] == "Unschedulable");
     let mut own: Vec<_> = unschedulable
         .map(|condition| {
             Fault::new(

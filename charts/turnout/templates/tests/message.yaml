@@ -46,7 +46,8 @@ spec:
       args: {{ toJson $args }}
       env:
         - {name: TURNOUT_SERVER, value: "turnout-default:8900"}
-        - {name: TURNOUT_SECRET_DIR, value: /turnout}
+        - {name: TURNOUT_KEY_FILE, value: /turnout/keys}
+        - {name: TURNOUT_CA_FILE, value: /turnout/ca.crt}
       resources: {{ toJson $.Values.operator.resources }}
       securityContext:
         {{- include "turnout.restricted" $ | nindent 8 }}
