@@ -68,8 +68,10 @@ spec:
                 items:
                   maxLength: 1024
                   maxProperties: 2
-                  minProperties: 2
-                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?:.+$
+                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?:[^*]+$
+                  required:
+                  - endpoint
+                  - protocol
                   x-kubernetes-preserve-unknown-fields: true
                 maxItems: 256
                 minItems: 1
@@ -145,8 +147,10 @@ spec:
                 items:
                   maxLength: 1024
                   maxProperties: 2
-                  minProperties: 2
-                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?:.+$
+                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?:([^*]+|([^*]*/)?\*)$
+                  required:
+                  - endpoint
+                  - protocol
                   x-kubernetes-preserve-unknown-fields: true
                 maxItems: 256
                 minItems: 1

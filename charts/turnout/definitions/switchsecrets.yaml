@@ -142,8 +142,10 @@ spec:
                 items:
                   maxLength: 1024
                   maxProperties: 2
-                  minProperties: 2
-                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?:.+$
+                  pattern: ^app:([^*]+|([^*]*/)?\*)$
+                  required:
+                  - endpoint
+                  - protocol
                   x-kubernetes-preserve-unknown-fields: true
                 maxItems: 256
                 type: array

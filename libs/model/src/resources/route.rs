@@ -4,7 +4,7 @@ use turnout_wire::Priority;
 
 use super::{
     AddressSpec, LABEL_PATTERN, MAX_EXPRESSION_BYTES, Span, default_switch, is_default,
-    values::priority_schema,
+    values::{ANY_PROTOCOL, ENDPOINT_OR_WILDCARD, EXACT_ENDPOINT, address_schema, priority_schema},
 };
 
 /// The most sources or destinations of one Route, and the most endpoints of one SwitchSecret.
@@ -21,9 +21,11 @@ pub struct RouteSpec {
     /// Where messages come from: "app:shop", or {protocol: app, endpoint: shop}. A trailing * matches any
     /// rest, and stands alone ("app:*") or after a slash ("app:shop/*").
     #[schemars(length(min = 1, max = MAX_ADDRESSES))]
+    #[schemars(extend("items" = address_schema(ANY_PROTOCOL, ENDPOINT_OR_WILDCARD)))]
     pub sources: Vec<AddressSpec>,
     /// Where they go: "app:NAME", "service:NAME:PORT/PATH", "edri:SECRET", or "TRANSPORT:ENDPOINT".
     #[schemars(length(min = 1, max = MAX_ADDRESSES))]
+    #[schemars(extend("items" = address_schema(ANY_PROTOCOL, EXACT_ENDPOINT)))]
     pub destinations: Vec<AddressSpec>,
     /// A CEL condition, such as `kind == "order" && size < 65536`. Only messages that meet it are carried.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     AddressSpec, DEFAULT_MAX_HOPS, LABEL_PATTERN, MAX_ADDRESSES, NAME_PATTERN, Span, default_switch,
     is_default,
+    values::{ENDPOINT_OR_WILDCARD, address_schema},
 };
 
 /// The entry of a SwitchSecret's Secret that holds its keys, one on each line.
@@ -21,6 +22,7 @@ pub struct SwitchSecretSpec {
     /// "app:NAME" and "app:NAME/*".
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(length(max = MAX_ADDRESSES))]
+    #[schemars(extend("items" = address_schema(crate::APP, ENDPOINT_OR_WILDCARD)))]
     pub endpoints: Option<Vec<AddressSpec>>,
     /// Who may reach the switch's data ports. Defaults to the pods labelled turnout.dev/client=NAME. An
     /// empty list admits only injected sidecars.

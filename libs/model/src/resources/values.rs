@@ -195,14 +195,22 @@ impl<'de> Deserialize<'de> for AddressSpec {
     }
 }
 
-// A structural schema cannot say "string or object". With no type, each check applies to the one it fits.
-inline_schema!(AddressSpec, {
-    "x-kubernetes-preserve-unknown-fields": true,
-    "maxLength": Address::MAX_BYTES,
-    "pattern": r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?:.+$",
-    "minProperties": 2,
-    "maxProperties": 2,
-});
+inline_schema!(AddressSpec, { "x-kubernetes-preserve-unknown-fields": true });
+
+pub(super) const ANY_PROTOCOL: &str = "[a-z0-9]([-a-z0-9]*[a-z0-9])?";
+pub(super) const EXACT_ENDPOINT: &str = "[^*]+";
+pub(super) const ENDPOINT_OR_WILDCARD: &str = r"([^*]+|([^*]*/)?\*)";
+
+/// A structural schema cannot say "string or object". With no type, each check applies to the one it fits.
+pub(super) fn address_schema(protocol: &str, endpoint: &str) -> Schema {
+    json_schema!({
+        "x-kubernetes-preserve-unknown-fields": true,
+        "maxLength": Address::MAX_BYTES,
+        "pattern": format!("^{protocol}:{endpoint}$"),
+        "required": ["protocol", "endpoint"],
+        "maxProperties": 2,
+    })
+}
 
 pub(super) fn priority_schema(_: &mut SchemaGenerator) -> Schema {
     json_schema!({ "type": "string", "enum": turnout_wire::Priority::ALL })
