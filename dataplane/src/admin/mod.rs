@@ -5,6 +5,7 @@
 
 pub mod bulk;
 pub mod events;
+pub mod explain;
 pub mod filter;
 pub mod letters;
 mod openapi;
@@ -45,6 +46,8 @@ fn routes() -> OpenApiRouter<Switch> {
         .routes(routes!(bulk::count))
         .routes(routes!(bulk::replay))
         .routes(routes!(bulk::purge))
+        .routes(routes!(explain::explain))
+        .routes(routes!(explain::graph))
         .routes(routes!(events::events))
         .routes(routes!(status::scrape))
 }

@@ -1,5 +1,6 @@
 //! One OpenAPI document for the HTTP API and the admin API, made from their handlers.
 
+use turnout_model::GraphFormat;
 use turnout_wire::Fault;
 use utoipa::{
     OpenApi as _, ToSchema,
@@ -20,7 +21,7 @@ use crate::http;
         (name = "messages", description = "The HTTP API: publish, receive and settle."),
         (name = "admin", description = "The admin API, on the Unix socket `admin.sock` in the data directory."),
     ),
-    components(schemas(Fault, BulkReport))
+    components(schemas(Fault, BulkReport, GraphFormat))
 )]
 struct Frame;
 

@@ -50,7 +50,7 @@ pub struct Send {
     connect: Connect,
 }
 
-fn header(text: &str) -> Result<(Text, Text)> {
+pub(super) fn header(text: &str) -> Result<(Text, Text)> {
     let (name, value) =
         text.split_once('=').filter(|(name, _)| !name.is_empty()).context("write NAME=VALUE")?;
     Ok((name.into(), value.into()))

@@ -34,6 +34,8 @@ impl Consumer {
 #[derive(Default)]
 struct Group {
     members: usize,
+    /// Of the member that joined last.
+    capabilities: Capabilities,
     /// Those with credit, next first.
     hungry: VecDeque<ConsumerId>,
 }
@@ -56,7 +58,9 @@ impl Consumers {
             Selector::Destination(address) => address.into(),
             Selector::Protocol(name) => format!("{name}:").into(),
         };
-        self.groups.entry(selector.clone()).or_default().members += 1;
+        let group = self.groups.entry(selector.clone()).or_default();
+        group.members += 1;
+        group.capabilities = capabilities;
         let (deliveries, spans) = Default::default();
         self.by_id.insert(
             id,
@@ -97,6 +101,12 @@ impl Consumers {
             .filter_map(|selector| self.groups.get(*selector))
             .map(|group| group.members)
             .sum()
+    }
+
+    /// What a delivery would likely meet. With nobody receiving, no limits are known.
+    pub fn capabilities(&self, destination: &Address) -> Capabilities {
+        let group = selectors(destination).iter().find_map(|selector| self.groups.get(*selector));
+        group.map(|group| group.capabilities).unwrap_or_default()
     }
 
     /// The consumer whose turn it is.

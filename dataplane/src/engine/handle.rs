@@ -13,7 +13,7 @@ use std::{
 
 use futures_util::{Stream, StreamExt};
 use tokio::sync::{broadcast, mpsc, oneshot};
-use turnout_model::Config;
+use turnout_model::{Config, Explanation};
 use turnout_wire::{Address, Code, Credit, Delivery, Fault, Message, Outcome, Settlement, Text};
 
 use super::{
@@ -142,6 +142,11 @@ impl Engine {
     /// By the switch's id or the publisher's own key.
     pub async fn trace(&self, id: String) -> Result<Option<Trace>, Fault> {
         self.admin(move |core| core.trace(&id)).await
+    }
+
+    /// What would become of this message now. Nothing is queued.
+    pub async fn explain(&self, source: Address, message: Message) -> Result<Explanation, Fault> {
+        self.admin(move |core| Ok(core.explain(&source, &message))).await
     }
 
     /// Up to `limit` deliveries, newest first. It takes many short turns, so a long search delays no message.

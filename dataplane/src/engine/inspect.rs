@@ -2,7 +2,8 @@
 
 use std::{cmp::Reverse, ops::Range, sync::Arc};
 
-use turnout_wire::{Message, Priority, Uuid};
+use turnout_model::{DestinationState, Explanation, Sample};
+use turnout_wire::{Address, Message, Priority, Uuid};
 
 use super::{
     Cursor, EFFORT, Entry, Filter, LaneReport, Page, RouteCounts, Snapshot, State, Trace,
@@ -150,6 +151,16 @@ impl Core {
             .sort_by(|a, b| (&a.lane.route, &a.lane.destination).cmp(&(&b.lane.route, &b.lane.destination)));
         let created_at = self.history.arrival(seq).and_then(|arrival| arrival.created_at);
         Ok(Some(Trace { message, created_at, deliveries }))
+    }
+
+    pub fn explain(&self, source: &Address, message: &Message) -> Explanation {
+        let sample = Sample { source, message, now_ms: self.now, alias_key: &self.alias_key };
+        turnout_model::explain(&self.config, &sample, |target| {
+            let connected = self.consumers.count(&target.destination) > 0;
+            let unused = DestinationState { connected, ..DestinationState::default() };
+            let state = self.lanes.find(target).map_or(unused, |lane| self.destination_state(lane));
+            (state, self.consumers.capabilities(&target.destination))
+        })
     }
 
     pub fn show_letter(&mut self, id: u64) -> Result<Option<(Entry, Option<Message>)>> {

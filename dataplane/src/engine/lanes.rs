@@ -72,6 +72,10 @@ pub(super) struct Lanes {
     next_id: LaneId,
 }
 
+fn key_of(target: &Target) -> LaneKey {
+    LaneKey { route: target.route.name.clone(), destination: target.destination.clone(), copy: target.copy }
+}
+
 impl Lanes {
     pub fn load(store: &Store, now: Millis) -> Result<Self> {
         let mut lanes = Self::default();
@@ -101,11 +105,7 @@ impl Lanes {
     }
 
     pub fn open(&mut self, store: &Store, target: &Arc<Target>) -> Result<LaneId> {
-        let key = LaneKey {
-            route: target.route.name.clone(),
-            destination: target.destination.clone(),
-            copy: target.copy,
-        };
+        let key = key_of(target);
         if let Some(id) = self.by_key.get(&key) {
             return Ok(*id);
         }
@@ -113,6 +113,10 @@ impl Lanes {
         store.insert_lane(id, &key)?;
         self.insert(id, key, Ok(target.clone()));
         Ok(id)
+    }
+
+    pub fn find(&self, target: &Target) -> Option<LaneId> {
+        self.by_key.get(&key_of(target)).copied()
     }
 
     pub fn get(&self, id: LaneId) -> Option<&Lane> {

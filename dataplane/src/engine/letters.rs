@@ -1,5 +1,8 @@
 //! Dead letters: making, replaying and deleting them.
 
+use std::time::Duration;
+
+use turnout_model::Facts;
 use turnout_wire::{Bytes, Code, Fault};
 
 use super::{
@@ -128,6 +131,21 @@ impl Core {
             Verdict::Dead { fault, .. } => return Ok(Err(fault)),
             _ => return Ok(Err(Fault::new(Code::NoRoute, "its Route's `when` is false for it"))),
         };
+        // Better kept, and reported, than queued only to be refused again at hand-over.
+        let destination = self.destination_state(lane);
+        let facts = Facts {
+            source: &source,
+            message: &message,
+            now_ms: self.now,
+            destination,
+            alias_key: &self.alias_key,
+        };
+        let capabilities = self.consumers.capabilities(&way.target.destination);
+        if way.target.hold.is_none()
+            && let Err(fault) = way.target.egress(&facts, Duration::ZERO, capabilities)
+        {
+            return Ok(Err(fault));
+        }
         if let Some(fault) = self.over_quota(&way, priority, 0, 0) {
             return Ok(Err(fault));
         }

@@ -1,6 +1,6 @@
 //! The HTTP API for applications: publish, receive, ack and nack.
 
-mod body;
+pub mod body;
 mod caller;
 pub mod error;
 pub mod message;

@@ -2,10 +2,13 @@
 
 #![allow(clippy::unwrap_used, reason = "in a test, a panic is the report")]
 
+mod admin;
 mod cluster;
+mod dead_letters;
 mod http;
 mod link;
 mod link_commands;
 mod link_frames;
+mod manifest_tools;
 mod serve;
 mod support;

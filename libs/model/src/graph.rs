@@ -8,6 +8,7 @@ use turnout_wire::Address;
 use crate::{Config, Route};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum GraphFormat {
     #[default]

@@ -56,6 +56,10 @@ impl Client {
         json(self.request(Method::GET, path, query)).await
     }
 
+    pub async fn post<T: DeserializeOwned>(&self, path: &[&str], body: &impl Serialize) -> Result<T> {
+        json(self.request(Method::POST, path, &()).json(body)).await
+    }
+
     /// Each server-sent event's name and data.
     pub async fn events<Q: Serialize>(
         &self,

@@ -5,6 +5,8 @@ mod check;
 mod client;
 mod dlq;
 mod events;
+mod explain;
+mod import;
 mod overview;
 mod queue;
 mod trace;
@@ -36,6 +38,12 @@ pub enum Command {
     Dlq(Box<dlq::Command>),
     /// Check manifests, with no switch running
     Check(check::Options),
+    /// Show what would become of a message, on a running switch or under manifests
+    Explain(Box<explain::Explain>),
+    /// Draw the Routes as Mermaid or DOT, from a running switch or from manifests
+    Graph(explain::Graph),
+    /// Print a RelayFabric config as manifests
+    Import(import::Options),
     /// Copy the queue as of one moment, while the switch runs or not
     Backup(backup::Options),
     /// Print the HTTP bearer token that goes with a key
@@ -58,6 +66,9 @@ impl Command {
             Self::Events(options) => options.run().await,
             Self::Dlq(command) => command.run().await,
             Self::Check(options) => options.run(),
+            Self::Explain(options) => options.run().await,
+            Self::Graph(options) => options.run().await,
+            Self::Import(options) => options.run(),
             Self::Backup(options) => options.run().await,
             Self::Token { key_file } => token(key_file),
             Self::Completions { shell } => {

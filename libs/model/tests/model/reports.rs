@@ -29,9 +29,9 @@ fn explain_says_what_each_destination_would_get() {
         report,
         json!({"source": "app:a", "refused": null, "deliveries": [
             {"route": "cut", "destination": "app:b", "policies": ["small"], "verdict": "sent",
-             "priority": "normal", "ttlMs": 1000, "bodyBytes": 5, "attachments": 0, "text": "he…",
-             "changes": {"truncated": true, "tagged": false, "attachmentsRemoved": 0, "demoted": 0}},
-            {"route": "whole", "destination": "app:c", "policies": ["small"], "verdict": "deadLetter",
+             "priority": "normal", "ttl_ms": 1000, "body_bytes": 5, "attachments": 0, "text": "he…",
+             "changes": {"truncated": true, "tagged": false, "attachments_removed": 0, "demoted": 0}},
+            {"route": "whole", "destination": "app:c", "policies": ["small"], "verdict": "dead_letter",
              "code": "PAYLOAD_TOO_LARGE", "message": "a body of 11 bytes is over the 5 that Policy small allows"},
             {"route": "orders", "destination": "app:d", "policies": [], "verdict": "skipped",
              "when": "kind == \"order\""},
