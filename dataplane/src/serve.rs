@@ -21,7 +21,7 @@ use crate::{
     status,
     switch::{Mode, Switch},
     tls::CertificateFiles,
-    transports,
+    transports::{self, plugin},
 };
 
 /// Within Kubernetes' default grace period of 30 s, with time left to close the store.
@@ -50,6 +50,8 @@ pub struct Options {
     certificate: CertificateFiles,
     #[command(flatten)]
     cluster: cluster::Options,
+    #[command(flatten)]
+    plugins: plugin::Options,
 }
 
 pub async fn run(mut options: Options) -> anyhow::Result<()> {
@@ -67,9 +69,10 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
          listen on {}: add a SwitchSecret, or use a loopback address",
         options.host
     );
+    let plugins = options.plugins.open(&options.data_dir.path()?, options.cluster.is_on())?;
     let metrics = Arc::new(Metrics::new());
     let (engine, worker) = Worker::start(&options.data_dir.path()?, metrics.clone()).await?;
-    let switch = Switch::new(engine, metrics, mode);
+    let switch = Switch::new(engine, metrics, mode, plugins);
     let started = start(&switch, &options, manifests).await;
     if started.is_ok() {
         tokio::select! {

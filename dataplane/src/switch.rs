@@ -21,6 +21,7 @@ use crate::{
     engine::{Engine, Event},
     memory::Memory,
     metrics::Metrics,
+    transports::plugin::Plugins,
 };
 
 /// Chosen once, at start.
@@ -40,6 +41,7 @@ pub struct Shared {
     pub mode: Mode,
     pub memory: Memory,
     pub key_use: KeyUse,
+    pub plugins: Plugins,
     /// Cancelled when the drain begins: take no new work, and finish what was begun.
     pub stopping: CancellationToken,
     tasks: TaskTracker,
@@ -58,13 +60,14 @@ impl Deref for Switch {
 }
 
 impl Switch {
-    pub fn new(engine: Engine, metrics: Arc<Metrics>, mode: Mode) -> Self {
+    pub fn new(engine: Engine, metrics: Arc<Metrics>, mode: Mode, plugins: Plugins) -> Self {
         Self(Arc::new(Shared {
             engine,
             metrics,
             mode,
             memory: Memory::default(),
             key_use: KeyUse::default(),
+            plugins,
             stopping: CancellationToken::new(),
             tasks: TaskTracker::new(),
             config: watch::Sender::new(Arc::new(compile(&Resources::default(), None))),

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 from harness import Switch
+from plugins import Plugin
 
 
 @pytest.fixture
@@ -21,3 +22,18 @@ def serve(tmp_path_factory):
     for switch in switches:
         switch.stop(signal.SIGKILL)
         print(switch.log())
+
+
+@pytest.fixture
+def plugin():
+    """Connects a plugin on RelayFabric's SDK, with these capabilities. It ends with the test."""
+    plugins = []
+
+    def start(switch, name, **capabilities):
+        plugins.append(Plugin(switch, name, capabilities))
+        plugins[-1].start()
+        return plugins[-1]
+
+    yield start
+    for started in plugins:
+        started.kill()

@@ -83,7 +83,12 @@ pub async fn status(
         node: config.name.clone(),
         node_id: node.id,
         public: false,
-        plugins: BTreeMap::new(),
+        plugins: switch
+            .plugins
+            .report()
+            .iter()
+            .map(|(name, plugin)| (name.to_string(), plugin.connected))
+            .collect(),
         queue: snapshot.by_state(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
         started_at: node.started_at,

@@ -4,6 +4,7 @@ mod admin;
 mod bench;
 pub(crate) mod connect;
 mod output;
+mod plugin;
 mod recv;
 mod send;
 
@@ -38,6 +39,10 @@ enum Command {
     Bench(Box<bench::Bench>),
     #[command(flatten)]
     Admin(admin::Command),
+    /// Copy this program to where a plugin's container can run it
+    PluginInstall(plugin::Install),
+    /// Keep a RelayFabric plugin running for a switch that was started with --plugin-dir
+    PluginRun(plugin::Run),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -84,6 +89,8 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Serve(options) => serve::run(*options).await,
         Command::Send(send) => send.run().await,
         Command::Recv(recv) => recv.run().await,
+        Command::PluginInstall(install) => install.run(),
+        Command::PluginRun(plugin) => plugin.run().await,
         Command::Bench(bench) => bench.run().await,
         Command::Admin(command) => command.run().await,
     }

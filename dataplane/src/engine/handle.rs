@@ -72,17 +72,20 @@ impl Engine {
 
     /// For a source that cannot be told: waits while the store is full or failing, and the caller reads
     /// no more from the source meanwhile. Any other refusal is final, and has been counted.
-    pub async fn publish_patiently(&self, source: Address, mut messages: Vec<Message>) {
+    pub async fn publish_patiently(&self, mut runs: Vec<(Address, Vec<Message>)>) {
+        let must_wait = |outcome| {
+            matches!(outcome, Outcome::Refused(Fault { code: Code::StoreFull | Code::Unavailable, .. }))
+        };
         loop {
-            let outcomes = self.publish(Publish::from_transport(source.clone(), messages.clone())).await;
-            let mut outcomes = outcomes.into_iter();
-            messages.retain(|_| {
-                matches!(
-                    outcomes.next(),
-                    Some(Outcome::Refused(Fault { code: Code::StoreFull | Code::Unavailable, .. }))
-                )
-            });
-            if messages.is_empty() {
+            // All are in line before any is awaited, so they keep their order and share a commit.
+            let publish = |(source, messages)| self.publish(Publish::from_transport(source, messages));
+            let answers: Vec<_> = runs.iter().cloned().map(publish).collect();
+            for ((_, messages), outcomes) in runs.iter_mut().zip(answers) {
+                let mut outcomes = outcomes.await.into_iter();
+                messages.retain(|_| outcomes.next().is_some_and(must_wait));
+            }
+            runs.retain(|(_, messages)| !messages.is_empty());
+            if runs.is_empty() {
                 return;
             }
             tokio::time::sleep(PAUSE_WHEN_FULL).await;

@@ -15,6 +15,7 @@ pub async fn render(switch: &Switch) -> String {
         describe_store(&now, &snapshot);
         describe_routes(&now, &snapshot);
     }
+    switch.plugins.describe(&now);
     now.gauge("ingress_buffer_bytes", "Memory reserved for what is being received")
         .set(switch.memory.reserved() as i64);
     now.gauge("config_problems", "Resources that are invalid").set(switch.config().problems().len() as i64);

@@ -1,6 +1,7 @@
 //! The transports that a Switch declares. Each runs as a task, restarted when its own spec changes.
 
-mod presence;
+pub mod plugin;
+pub mod presence;
 
 use std::collections::HashMap;
 
@@ -14,7 +15,9 @@ use crate::switch::Switch;
 /// The one place that knows every kind of transport. Each keeps trying until `stop`, then finishes
 /// what it has begun and returns.
 async fn run(switch: Switch, transport: Transport, stop: CancellationToken) {
-    let _ = (switch, transport, stop);
+    if transport.spec.plugin.is_some() {
+        plugin::run(switch, transport, stop).await;
+    }
 }
 
 struct Running {

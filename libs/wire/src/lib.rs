@@ -4,7 +4,7 @@
 //! receiver as a [`Delivery`], which the receiver ends with a [`Settlement`].
 //!
 //! On a connection, a [`handshake`] comes first and [`frame`]s follow. EDRI's frames carry opaque
-//! bodies, and ours carry the messages of [`link`].
+//! bodies, and ours carry the messages of [`link`]. RelayFabric's [`plugin`]s have frames of their own.
 
 mod address;
 pub mod codec;
@@ -15,6 +15,7 @@ pub mod handshake;
 pub mod link;
 mod message;
 mod outcome;
+pub mod plugin;
 
 pub use address::{Address, AddressError};
 pub use bytes::{Bytes, BytesMut};

@@ -1,0 +1,33 @@
+"""A plugin on RelayFabric's SDK that `plugins.Plugin` works, by lines of JSON.
+
+A line on standard input is a message from its network. A send is written to standard output, then confirmed.
+"""
+
+import json
+import os
+import sys
+import threading
+
+from relayfabric_sdk import ipc, run_plugin
+from relayfabric_sdk.bridge import FrameWriter
+
+
+class Puppet(FrameWriter):
+    def start(self):
+        threading.Thread(target=self.listen, daemon=True).start()
+
+    def listen(self):
+        # Unbuffered, since Python cannot exit while a thread holds the lock of sys.stdin.
+        for line in open(0, "rb", buffering=0):
+            said = json.loads(line)
+            files = [ipc.attachment(name, mime, bytes.fromhex(data)) for name, mime, data in said.pop("files")]
+            self._send_frame(ipc.inbound(**said, attachments=files))
+            self._send_frame(ipc.gauges({"Last Body": len(said["body"])}))
+
+    def handle_send(self, frame):
+        print(json.dumps(frame, default=bytes.hex), flush=True)
+        self._send_frame(ipc.delivery_result(frame["corr"], True))
+
+
+capabilities = ipc.capabilities(**json.loads(sys.argv[1]))
+run_plugin(os.environ["RELAYFABRIC_PLUGIN_NAME"], "1.0.0", lambda _, socket: Puppet(socket), capabilities)
