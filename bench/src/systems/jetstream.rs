@@ -46,7 +46,7 @@ pub async fn measure(program: &Path, directory: &Path, work: Work) -> Result<Sam
         ..Default::default()
     };
     let consumer = consuming.create_stream(stream).await?.create_consumer(consumer).await?;
-    let messages = consumer.stream().max_messages_per_batch(window.max(64)).messages().await?;
+    let messages = consumer.stream().max_messages_per_batch(work.prefetch() as usize).messages().await?;
     let receiver = Receiver { messages: messages.ready_chunks(window), last: None };
     server.measure(work, Sender(publishing), receiver).await
 }

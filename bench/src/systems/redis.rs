@@ -25,7 +25,7 @@ pub async fn measure(program: &Path, directory: &Path, work: Work, fsync: &str) 
     let connect = async || Ok(client.get_multiplexed_async_connection_with_config(&config).await?);
     let (publishing, mut consuming) = (server.ready(connect).await?, connect().await?);
     redis::cmd("XGROUP").arg(&["CREATE", NAME, NAME, "$", "MKSTREAM"]).exec_async(&mut consuming).await?;
-    let receiver = Receiver { connection: consuming, count: work.window, commands: Pipeline::new() };
+    let receiver = Receiver { connection: consuming, count: work.prefetch(), commands: Pipeline::new() };
     server.measure(work, Sender(publishing), receiver).await
 }
 

@@ -45,7 +45,8 @@ impl History {
     pub fn arrived(&mut self, seq: Seq, received: Millis, source: &Address, message: &Message) {
         let kind = &message.kind[..message.kind.floor_char_boundary(MAX_KIND_BYTES)];
         let (size, created_at, id) = (message.size() as u64, message.created_at, message.id);
-        let last = self.arrivals.back_mut().filter(|last| last.kind == kind);
+        // Not `==`: on AVX-512, a `memcmp` of empty text takes a slow path for its dangling pointer.
+        let last = self.arrivals.back_mut().filter(|last| last.kind.bytes().eq(kind.bytes()));
         // Copied, since the message's own text would keep its whole frame in memory.
         let kind = match last {
             None => Text::from(kind),

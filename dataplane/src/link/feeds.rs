@@ -10,8 +10,9 @@ use turnout_wire::{Address, Credit, Delivery};
 
 use crate::engine::Subscription;
 
-/// Shared among a connection's subscriptions.
-const WINDOW: Balance = Balance { messages: 4096, bytes: 2 << 20 };
+/// Shared among a connection's subscriptions. It is more than the engine hands over in one turn, since
+/// a top-up arrives only when the next turn has begun.
+const WINDOW: Balance = Balance { messages: 4096, bytes: 8 << 20 };
 
 /// Bytes go below zero when a message overdraws them.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -140,7 +141,7 @@ mod tests {
     fn boundless_credit_is_passed_on_a_window_at_a_time() {
         let mut valve = Valve::default();
         valve.grant(Credit { messages: u32::MAX, bytes: u64::MAX });
-        assert_eq!(valve.pass(2), Some(Credit { messages: 2048, bytes: 1 << 20 }));
+        assert_eq!(valve.pass(2), Some(Credit { messages: 2048, bytes: 4 << 20 }));
         assert_eq!(valve.pass(2), None);
         let large = Credit { messages: 1, bytes: 64 << 20 };
         valve.spend(large);

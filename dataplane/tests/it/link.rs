@@ -203,7 +203,7 @@ async fn a_withdrawn_key_cuts_only_its_connections_and_a_new_one_resumes_them() 
     let locked_out = status.wait_for(|status| matches!(status, Status::Connecting(Some(Error::WrongKey(_)))));
     drop(timeout(PATIENCE, locked_out).await.unwrap().unwrap());
     publish(&seller, Message::new("after")).await;
-    assert!(matches!(*bystander.borrow(), Status::Connected));
+    assert!(!bystander.has_changed().unwrap());
     biller.set_key(key_of("rotated").into());
     assert_eq!(next(&mut subscription).await.deliveries[0].message.body, "after");
 }

@@ -201,7 +201,7 @@ async fn stalled_handshakes_and_frames_are_cut_and_hold_up_nobody() {
 
 #[tokio::test]
 async fn a_receiver_that_does_not_read_leaves_the_backlog_to_others() {
-    const COUNT: usize = 192;
+    const COUNT: usize = 320;
     let server = Server::start(&orders()).await;
     let mut deaf = Raw::open(&server).await;
     deaf.send(&Request::Subscribe { subscription: 1, destination: billing(), lease: PATIENCE * 10 }).await;

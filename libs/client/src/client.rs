@@ -121,7 +121,7 @@ impl Client {
         Ok(async move {
             let mut outcomes = Vec::new();
             for answer in answers {
-                outcomes.extend(answer.await.map_err(|_| shared.failure())?);
+                outcomes.append(&mut answer.await.map_err(|_| shared.failure())?);
             }
             Ok(outcomes)
         })

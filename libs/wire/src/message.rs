@@ -200,10 +200,7 @@ impl Message {
         }
         let has = |field| fields & field != 0;
         let text = |field, reader: &mut Reader| if has(field) { reader.text() } else { Ok(Text::new()) };
-        let count = |field, reader: &mut Reader, what, limit| {
-            if has(field) { reader.count(what, limit) } else { Ok(0) }
-        };
-        Ok(Self {
+        let mut message = Self {
             id: has(ID).then(|| reader.uuid()).transpose()?,
             key: text(KEY, reader)?,
             kind: text(KIND, reader)?,
@@ -217,15 +214,23 @@ impl Message {
             hops: if has(HOPS) { reader.byte()? } else { 0 },
             sender: text(SENDER, reader)?,
             created_at: has(CREATED_AT).then(|| reader.array()).transpose()?.map(i64::from_be_bytes),
-            headers: (0..count(HEADERS, reader, "headers", Self::MAX_HEADERS)?)
-                .map(|_| Ok((reader.text()?, reader.text()?)))
-                .collect::<Result<_, DecodeError>>()?,
-            attachments: (0..count(ATTACHMENTS, reader, "attachments", Self::MAX_ATTACHMENTS)?)
-                .map(|_| {
-                    Ok(Attachment { filename: reader.text()?, mime: reader.text()?, data: reader.bytes()? })
-                })
-                .collect::<Result<_, DecodeError>>()?,
-            body: reader.bytes()?,
-        })
+            ..Self::default()
+        };
+        if has(HEADERS) {
+            for _ in 0..reader.count("headers", Self::MAX_HEADERS)? {
+                message.headers.push((reader.text()?, reader.text()?));
+            }
+        }
+        if has(ATTACHMENTS) {
+            for _ in 0..reader.count("attachments", Self::MAX_ATTACHMENTS)? {
+                message.attachments.push(Attachment {
+                    filename: reader.text()?,
+                    mime: reader.text()?,
+                    data: reader.bytes()?,
+                });
+            }
+        }
+        message.body = reader.bytes()?;
+        Ok(message)
     }
 }

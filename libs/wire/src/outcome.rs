@@ -45,6 +45,7 @@ impl Outcome {
         while !reader.is_empty() {
             let count = reader.count("outcomes", limit - outcomes.len())?;
             let first = Self::decode(reader)?;
+            outcomes.reserve(count);
             outcomes.extend(std::iter::successors(Some(first), |last| Some(last.successor())).take(count));
         }
         Ok(outcomes)

@@ -18,7 +18,7 @@ pub struct Work {
     /// Bytes in each body.
     pub size: usize,
     pub count: u32,
-    /// Messages that may be published and not yet acknowledged, and again that may be on their way out.
+    /// Messages that may be published and not yet acknowledged.
     pub window: u32,
 }
 
@@ -31,14 +31,15 @@ impl Work {
         ensure!(self.size >= least, "the size must be at least {least} bytes, which identify each message");
         ensure!(self.count > 0 && self.window > 0, "the count and the window must be at least 1");
         ensure!(
-            self.window_bytes() <= Self::MAX_WINDOW_BYTES,
+            self.size.saturating_mul(self.window.min(self.count) as usize) <= Self::MAX_WINDOW_BYTES,
             "the size times the window is over 1 GiB: lower one"
         );
         Ok(())
     }
 
-    pub fn window_bytes(&self) -> usize {
-        self.size.saturating_mul(self.window.min(self.count) as usize)
+    /// Messages that a consumer asks for ahead: enough that it never waits for its own request.
+    pub fn prefetch(&self) -> u32 {
+        self.window.saturating_mul(2).max(64)
     }
 
     /// Messages handed over at a time: small enough that the window always holds several.

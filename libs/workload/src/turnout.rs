@@ -15,6 +15,7 @@ pub const SOURCE: &str = "app:bench-in";
 pub const DESTINATION: &str = "app:bench-out";
 
 const LEASE: Duration = Duration::from_secs(60);
+const PREFETCH_BYTES: u64 = 64 << 20;
 
 pub struct Sender {
     client: Client,
@@ -31,7 +32,7 @@ pub async fn connect(options: Options, work: Work) -> Result<(Sender, Receiver)>
     let client = Client::connect(Options { window: u32::MAX, ..options.clone() }).await?;
     let sender = Sender { client, source: SOURCE.parse()? };
     let client = Client::connect(options).await?;
-    let flow = Flow::Prefetch(Credit { messages: work.window, bytes: work.window_bytes() as u64 });
+    let flow = Flow::Prefetch(Credit { messages: work.prefetch(), bytes: PREFETCH_BYTES });
     let subscription = client.subscribe(DESTINATION.parse()?, LEASE, flow).await?;
     Ok((sender, Receiver { client, subscription }))
 }
