@@ -12,9 +12,12 @@ use turnout_wire::{Address, Code, Fault, Message, Priority, handshake::DEVELOPME
 
 use crate::switch::{Mode, Switch};
 
+/// The one identity of development mode.
+pub const DEVELOPER_NAME: &str = "development";
+
 static DEVELOPER: LazyLock<Arc<Client>> = LazyLock::new(|| {
     let key = Key::new(DEVELOPMENT_KEY).expect("the development key is long enough");
-    Client::unrestricted("development", vec![key]).into()
+    Client::unrestricted(DEVELOPER_NAME, vec![key]).into()
 });
 
 /// A SwitchSecret, and the key of it that a peer proved.

@@ -7,6 +7,7 @@ mod access;
 mod admin;
 pub mod cli;
 mod cluster;
+mod edri;
 mod engine;
 mod http;
 mod link;

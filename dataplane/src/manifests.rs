@@ -8,9 +8,10 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, ensure};
-use turnout_model::{Config, Problem, Resources, compile, load};
+use turnout_model::{Config, Key, Problem, Resources, compile, load};
 
 use crate::{
+    edri::Environment,
     switch::{Mode, Switch},
     watch::FileWatch,
 };
@@ -26,19 +27,18 @@ pub fn read(paths: &[PathBuf]) -> anyhow::Result<Files> {
     let mut files = Files::new();
     for path in paths {
         for file in list(path).with_context(|| format!("cannot read {}", path.display()))? {
-            let mut content = Vec::new();
-            let read =
-                File::open(&file).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut content));
-            let size = read.with_context(|| format!("cannot read {}", file.display()))?;
-            ensure!(
-                size as u64 <= MAX_FILE_BYTES,
-                "{} is over the limit of {MAX_FILE_BYTES} bytes",
-                file.display()
-            );
-            files.push((file.display().to_string(), content));
+            files.push((file.display().to_string(), read_file(&file)?));
         }
     }
     Ok(files)
+}
+
+pub fn read_file(file: &Path) -> anyhow::Result<Vec<u8>> {
+    let mut content = Vec::new();
+    let read = File::open(file).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut content));
+    let size = read.with_context(|| format!("cannot read {}", file.display()))?;
+    ensure!(size as u64 <= MAX_FILE_BYTES, "{} is over the limit of {MAX_FILE_BYTES} bytes", file.display());
+    Ok(content)
 }
 
 fn list(path: &Path) -> std::io::Result<Vec<PathBuf>> {
@@ -73,19 +73,45 @@ pub fn compile_whole(resources: &Resources, previous: Option<&Config>) -> anyhow
     if config.problems().is_empty() { Ok(config) } else { Err(one_per_line(config.problems())) }
 }
 
+/// What a config is made of, and where that is read from.
+struct Sources {
+    paths: Vec<PathBuf>,
+    edri: Environment,
+}
+
+/// The manifests, and the keys that EDRI's variables give.
+type Content = (Files, Vec<Key>);
+
+impl Sources {
+    fn watched(&self) -> Vec<PathBuf> {
+        self.paths.iter().chain(&self.edri.key_file).cloned().collect()
+    }
+
+    fn read(&self) -> anyhow::Result<Content> {
+        Ok((read(&self.paths)?, self.edri.keys()?))
+    }
+
+    fn compile(&self, (files, keys): &Content, previous: Option<&Config>) -> anyhow::Result<Arc<Config>> {
+        let mut resources = if self.paths.is_empty() { Resources::default() } else { parse(files)? };
+        self.edri.amend(&mut resources, keys)?;
+        Ok(compile_whole(&resources, previous)?.into())
+    }
+}
+
 /// The valid manifests that a switch starts on.
 pub struct Manifests {
-    paths: Vec<PathBuf>,
+    sources: Sources,
     watch: FileWatch,
-    files: Files,
+    content: Content,
     config: Arc<Config>,
 }
 
 impl Manifests {
-    pub fn open(paths: Vec<PathBuf>) -> anyhow::Result<Self> {
-        let (watch, files) = (FileWatch::new(&paths)?, read(&paths)?);
-        let resources = if paths.is_empty() { Resources::default() } else { parse(&files)? };
-        Ok(Self { paths, watch, files, config: compile_whole(&resources, None)?.into() })
+    pub fn open(paths: Vec<PathBuf>, edri: Environment) -> anyhow::Result<Self> {
+        let sources = Sources { paths, edri };
+        // A file that is missing is better named by the read than by the watch.
+        let (watch, content) = (FileWatch::new(&sources.watched()), sources.read()?);
+        Ok(Self { watch: watch?, config: sources.compile(&content, None)?, sources, content })
     }
 
     pub fn has_switch_secrets(&self) -> bool {
@@ -97,7 +123,7 @@ impl Manifests {
         self.apply(switch).await?;
         let shared = switch.clone();
         switch.spawn_until_stopping(async move {
-            while !self.paths.is_empty() {
+            while !self.sources.watched().is_empty() {
                 self.watch.changed().await;
                 if let Err(error) = self.reload(&shared).await {
                     shared.metrics.reload_failures.inc();
@@ -109,13 +135,13 @@ impl Manifests {
     }
 
     async fn reload(&mut self, switch: &Switch) -> anyhow::Result<()> {
-        let files = tokio::task::block_in_place(|| read(&self.paths))?;
-        if files == self.files {
+        let content = tokio::task::block_in_place(|| self.sources.read())?;
+        if content == self.content {
             return Ok(());
         }
-        self.files = files;
+        self.content = content;
         self.config =
-            tokio::task::block_in_place(|| compile_whole(&parse(&self.files)?, Some(&self.config)))?.into();
+            tokio::task::block_in_place(|| self.sources.compile(&self.content, Some(&self.config)))?;
         if switch.mode == Mode::Development && self.has_switch_secrets() {
             tracing::warn!("still in development mode: restart the switch for SwitchSecrets to take effect");
         }

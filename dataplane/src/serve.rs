@@ -1,7 +1,7 @@
 //! `turnout serve`: from flags to a running switch, and back to a closed store.
 
 use std::{
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr},
     path::PathBuf,
     sync::Arc,
     time::Duration,
@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::{
     admin,
     cli::DataDirOption,
-    cluster,
+    cluster, edri,
     engine::Worker,
     http, link, listen,
     manifests::Manifests,
@@ -43,21 +43,25 @@ pub struct Options {
     /// The port of the link protocol
     #[arg(long, env = "TURNOUT_LINK_PORT", default_value_t = 8900, value_name = "PORT")]
     link_port: u16,
-    /// The port of /status, /metrics, /healthz and /readyz
-    #[arg(long, env = "TURNOUT_STATUS_PORT", default_value_t = 8898, value_name = "PORT")]
-    status_port: u16,
+    /// The port of /status, /metrics, /healthz and /readyz [default: 8898]
+    #[arg(long, env = "TURNOUT_STATUS_PORT", value_name = "PORT")]
+    status_port: Option<u16>,
     #[command(flatten)]
     certificate: CertificateFiles,
     #[command(flatten)]
     cluster: cluster::Options,
     #[command(flatten)]
     plugins: plugin::Options,
+    #[command(flatten)]
+    edri: edri::Options,
 }
 
 pub async fn run(mut options: Options) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     listen::raise_descriptor_limit();
-    let manifests = Manifests::open(options.files.clone())?;
+    let variables = std::env::vars_os().filter(|_| !options.cluster.is_on());
+    let environment = edri::Environment::read(variables)?;
+    let manifests = Manifests::open(options.files.clone(), environment.clone())?;
     if options.cluster.is_on() {
         options.host = cluster::every_address();
     }
@@ -69,11 +73,14 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
          listen on {}: add a SwitchSecret, or use a loopback address",
         options.host
     );
+    if mode == Mode::Development {
+        environment.require_loopback()?;
+    }
     let plugins = options.plugins.open(&options.data_dir.path()?, options.cluster.is_on())?;
     let metrics = Arc::new(Metrics::new());
     let (engine, worker) = Worker::start(&options.data_dir.path()?, metrics.clone()).await?;
     let switch = Switch::new(engine, metrics, mode, plugins);
-    let started = start(&switch, &options, manifests).await;
+    let started = start(&switch, &options, manifests, &environment).await;
     if started.is_ok() {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -90,7 +97,12 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
     started.and(stopped).inspect(|()| tracing::info!("stopped"))
 }
 
-async fn start(switch: &Switch, options: &Options, manifests: Manifests) -> anyhow::Result<()> {
+async fn start(
+    switch: &Switch,
+    options: &Options,
+    manifests: Manifests,
+    environment: &edri::Environment,
+) -> anyhow::Result<()> {
     if !options.cluster.follow(switch, options.host).await? {
         options.certificate.follow(switch)?;
         manifests.follow(switch).await?;
@@ -101,9 +113,24 @@ async fn start(switch: &Switch, options: &Options, manifests: Manifests) -> anyh
         tracing::warn!("HTTP and the link protocol stay on loopback, since they need --tls-cert elsewhere");
         Ipv4Addr::LOCALHOST.into()
     };
-    http::start(switch, listen::bind("http", SocketAddr::new(secure_host, options.http_port))?);
-    link::start(switch, listen::bind("link", SocketAddr::new(secure_host, options.link_port))?);
-    status::start(switch, listen::bind("status", SocketAddr::new(options.host, options.status_port))?);
+    // The ports that EDRI's switch has come first, since its stand-in does without any other that is taken.
+    let (routers, edri) = (edri::Hub::start(switch).await?, &options.edri);
+    let main_address = environment.main_address(options.host, edri.edri_port)?;
+    edri::listen(&routers, listen::bind("edri", main_address)?, true, edri.edri_version);
+    if let Some(listener) = environment.bind_status(options.host, options.status_port)? {
+        status::start(switch, listener, routers.clone());
+    }
+    if let Some(listener) =
+        environment.bind_extra("edri-other", (main_address.ip(), edri.edri_other_port).into())?
+    {
+        edri::listen(&routers, listener, false, edri.edri_version);
+    }
+    if let Some(listener) = environment.bind_extra("http", (secure_host, options.http_port).into())? {
+        http::start(switch, listener);
+    }
+    if let Some(listener) = environment.bind_extra("link", (secure_host, options.link_port).into())? {
+        link::start(switch, listener);
+    }
     admin::start(switch, &options.data_dir.path()?).await?;
     transports::start(switch);
     if switch.mode == Mode::Development {

@@ -1,5 +1,7 @@
 //! The status port: read-only, without credentials, and free of bodies and keys.
 
+use std::sync::Arc;
+
 use axum::{
     Router,
     extract::State,
@@ -9,10 +11,14 @@ use axum::{
 };
 use tokio::net::TcpListener;
 
-use crate::{listen, metrics, switch::Switch};
+use crate::{edri, listen, metrics, switch::Switch};
 
-pub fn start(switch: &Switch, listener: TcpListener) {
+pub fn start(switch: &Switch, listener: TcpListener, routers: Arc<edri::Hub>) {
+    let status = get(move || edri::status(routers));
     let router = Router::new()
+        .route("/", status.clone())
+        .route("/status", status.clone())
+        .route("/status/", status)
         .route("/metrics", get(scrape))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))

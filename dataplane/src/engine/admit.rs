@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use turnout_model::{Admission, Capabilities, DestinationState, Facts, Target, content_key};
+use turnout_model::{Admission, Capabilities, DestinationState, Facts, Target, content_key, is_edri_notices};
 use turnout_wire::{Address, Code, Fault, Message, Outcome, Priority, Refusal};
 
 use super::{
@@ -100,7 +100,13 @@ impl Core {
         for mut message in messages {
             let size = Self::stored_size(&publish.source, &message);
             let door = Door { publish: &publish, ways: &ways, salt, expected_bytes };
-            let outcome = self.admit(&door, &mut message, &mut verdicts)?;
+            let outcome = match outcomes.last() {
+                // Nothing for a mailbox may overtake what its sender will offer again.
+                Some(Outcome::Refused(fault)) if publish.mailbox.is_some() && fault.code.may_pass() => {
+                    Outcome::Refused(fault.clone())
+                }
+                _ => self.admit(&door, &mut message, &mut verdicts)?,
+            };
             expected_bytes -= size;
             self.count(&publish.source, &outcome);
             outcomes.push(outcome);
@@ -203,7 +209,8 @@ impl Core {
             (settings.sender_bytes_per_hour, HOUR, message.size() as u64, "bytes an hour"),
         ];
         let allowances = limits.into_iter().filter_map(|(limit, length, amount, unit)| {
-            let (limit, protocol) = (limit?, publish.source.protocol());
+            let limit = limit.filter(|_| !is_edri_notices(&publish.source))?;
+            let protocol = publish.source.protocol();
             let window = match &publish.client {
                 Some(client) => format!("{length}/client/{client}"),
                 // Hashed, so that senders' names are neither stored nor of unbounded length.

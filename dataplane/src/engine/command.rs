@@ -45,6 +45,7 @@ pub struct Publish {
     /// If not, a full queue gives a dead letter, and an attachment that does not fit gives a note.
     pub can_be_told: bool,
     /// The one EDRI mailbox that these are for. Otherwise Routes choose the destinations.
+    /// For a mailbox, a refusal that may pass holds for all later messages of the publish too.
     pub mailbox: Option<Address>,
     pub producer: Option<Producer>,
 }

@@ -16,8 +16,13 @@ use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
 /// Each listener's name in the log, and the variable that sets its port.
-const PORTS: &[(&str, &str)] =
-    &[("http", "TURNOUT_HTTP_PORT"), ("link", "TURNOUT_LINK_PORT"), ("status", "TURNOUT_STATUS_PORT")];
+const PORTS: &[(&str, &str)] = &[
+    ("http", "TURNOUT_HTTP_PORT"),
+    ("link", "TURNOUT_LINK_PORT"),
+    ("status", "TURNOUT_STATUS_PORT"),
+    ("edri", "TURNOUT_EDRI_PORT"),
+    ("edri-other", "TURNOUT_EDRI_OTHER_PORT"),
+];
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Polls until `check` gives something.

@@ -48,6 +48,17 @@ pub fn edri_secret(address: &Address) -> Option<&str> {
     address.as_str().strip_prefix("edri:")?.split('/').next()
 }
 
+const NOTICES: &str = "/notices";
+
+/// The source of the DEMANDS and LAST_EVENTS of the router `edri:SECRET/ROUTER`.
+pub fn edri_notices_of(router: &Address) -> Address {
+    format!("{router}{NOTICES}").parse().expect("a router's address is far shorter than the limit")
+}
+
+pub fn is_edri_notices(source: &Address) -> bool {
+    source.as_str().ends_with(NOTICES) && source.protocol() == EDRI
+}
+
 /// The parts of `service:NAME:PORT/PATH`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ServiceAddress<'a> {

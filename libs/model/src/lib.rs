@@ -20,8 +20,13 @@ pub mod resources;
 mod target;
 mod yaml;
 
-pub use address::{APP, EDRI, SERVICE, ServiceAddress, SourcePattern, edri_secret, is_label, is_name};
-pub use config::{Client, Config, EDRI_ROUTE, Problem, Retry, Route, Settings, Transport, compile};
+pub use address::{
+    APP, EDRI, SERVICE, ServiceAddress, SourcePattern, edri_notices_of, edri_secret, is_edri_notices,
+    is_label, is_name,
+};
+pub use config::{
+    Client, Config, EDRI_ROUTE, LARGEST_MESSAGE, Problem, Retry, Route, Settings, Transport, compile,
+};
 pub use content_key::content_key;
 pub use egress::{Capabilities, Changes};
 pub use explain::{ExplainedDelivery, Explanation, Sample, Verdict, explain, idle_destination};

@@ -55,6 +55,13 @@ codes! {
     MessageDamaged = "MESSAGE_DAMAGED",
 }
 
+impl Code {
+    /// Whether a message refused for this may be accepted later, as it is.
+    pub fn may_pass(self) -> bool {
+        matches!(self, Self::RateLimited | Self::QueueFull | Self::StoreFull | Self::Unavailable)
+    }
+}
+
 impl FromStr for Code {
     type Err = String;
 

@@ -30,7 +30,7 @@ pub struct Hello {
 /// Greets an EDRI Connector, which speaks only after the server has.
 pub async fn accept_edri(tcp: TcpStream, version: Version) -> Result<Hello, NetError> {
     let (deadline, channel) = (Instant::now() + HANDSHAKE_TIMEOUT, Channel { version, tls_binding: None });
-    by(deadline, Hello::exchange(Box::new(Socket::new(tcp)?), channel, deadline)).await
+    by(deadline, Hello::exchange(Box::new(Socket::new(tcp)?.acking_at_once()), channel, deadline)).await
 }
 
 /// Greets a link client, with TLS if it starts with TLS. Only a peer on loopback may do without.

@@ -47,6 +47,7 @@ pub(super) async fn read_hello(stream: &mut Stream, channel: Channel) -> Result<
 pub(super) struct Socket {
     tcp: TcpStream,
     ahead: BytesMut,
+    acks_at_once: bool,
 }
 
 impl Socket {
@@ -54,13 +55,19 @@ impl Socket {
 
     pub(super) fn new(tcp: TcpStream) -> io::Result<Self> {
         tcp.set_nodelay(true)?;
-        Ok(Self { tcp, ahead: BytesMut::new() })
+        Ok(Self { tcp, ahead: BytesMut::new(), acks_at_once: false })
+    }
+
+    /// For a peer that leaves Nagle's algorithm on. After a small write that needs no answer, it holds
+    /// its next one back until our TCP acknowledges the first, which Linux would put off for 40 ms.
+    pub(super) fn acking_at_once(self) -> Self {
+        Self { acks_at_once: true, ..self }
     }
 }
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context, out: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let Self { tcp, ahead } = self.get_mut();
+        let Self { tcp, ahead, acks_at_once } = self.get_mut();
         if ahead.is_empty() {
             if out.remaining() >= Self::READ_AHEAD {
                 return Pin::new(tcp).poll_read(cx, out);
@@ -69,6 +76,11 @@ impl AsyncRead for Socket {
             let mut fresh = BytesMut::with_capacity(Self::READ_AHEAD);
             ready!(pin!(tcp.read_buf(&mut fresh)).poll(cx))?;
             *ahead = fresh;
+            if *acks_at_once {
+                // The kernel forgets this setting again and again.
+                #[cfg(target_os = "linux")]
+                tcp.set_quickack(true).ok();
+            }
         }
         let length = ahead.len().min(out.remaining());
         out.put_slice(&ahead[..length]);

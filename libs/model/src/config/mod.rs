@@ -17,13 +17,13 @@ pub(crate) use policy::Policy;
 use problem::Findings;
 pub use problem::Problem;
 pub use route::{EDRI_ROUTE, Retry, Route};
-pub use settings::Settings;
+pub use settings::{LARGEST_MESSAGE, Settings};
 use table::Table;
 pub(crate) use transport::Medium;
 pub use transport::Transport;
 use turnout_wire::Address;
 
-use crate::{Key, Kind, Resources, RouteSpec, SwitchSpec, Target, edri_secret};
+use crate::{Key, Kind, Resources, RouteSpec, SwitchSpec, Target, edri_secret, is_edri_notices};
 
 #[derive(Debug)]
 pub struct Config {
@@ -59,7 +59,7 @@ pub fn compile(resources: &Resources, previous: Option<&Config>) -> Config {
     let policies = Policies::compile(resources, declared, previous.map(|old| &old.policies), &mut findings);
     let surroundings = route::Surroundings { settings: &settings, declared, clients: &clients, previous };
     let routes = route::compile_all(resources, &surroundings, &mut findings);
-    let table = Table::new(routes, Route::among_routers(&settings), &switch, &policies);
+    let table = Table::new(routes, &settings, &switch, &policies);
     Config {
         name: resources.switch.name.clone(),
         settings,
@@ -115,9 +115,16 @@ impl Config {
         targets.filter(|target| target.destination != *source).cloned().collect()
     }
 
-    /// The way from one EDRI router to another's mailbox, both written `edri:SECRET/ROUTER`.
+    /// The way from one EDRI router to another's mailbox, both written `edri:SECRET/ROUTER`. A
+    /// router's notices go to those who may send it events, so against the direction of a Route.
     pub fn mailbox_target(&self, source: &Address, mailbox: &Address) -> Option<Arc<Target>> {
-        Some(at_mailbox(self.table.between(edri_secret(source)?, edri_secret(mailbox)?)?, mailbox))
+        let (from, to) = (edri_secret(source)?, edri_secret(mailbox)?);
+        let target = if is_edri_notices(source) {
+            self.table.between(to, from).and(self.route_targets(route::EDRI_NOTICES_ROUTE).first())
+        } else {
+            self.table.between(from, to)
+        };
+        Some(at_mailbox(target?, mailbox))
     }
 
     /// Whether events may travel from the routers of one SwitchSecret to those of another.
@@ -130,7 +137,9 @@ impl Config {
         let mut targets = self.route_targets(route).iter();
         match edri_secret(destination) {
             Some(secret) => targets
-                .find(|target| route == EDRI_ROUTE || edri_secret(&target.destination) == Some(secret))
+                .find(|target| {
+                    route.starts_with(EDRI_ROUTE) || edri_secret(&target.destination) == Some(secret)
+                })
                 .map(|target| at_mailbox(target, destination)),
             None => targets.find(|target| target.destination == *destination && target.copy == copy).cloned(),
         }

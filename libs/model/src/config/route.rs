@@ -19,6 +19,8 @@ use crate::{
 
 /// The built-in Route among the EDRI routers of one SwitchSecret. No resource can have this name.
 pub const EDRI_ROUTE: &str = "@edri";
+/// The built-in Route of DEMANDS and LAST_EVENTS. No Policy applies to it.
+pub(super) const EDRI_NOTICES_ROUTE: &str = "@edri-notices";
 
 #[derive(Debug)]
 pub struct Route {
@@ -54,9 +56,9 @@ impl Route {
         }
     }
 
-    pub(super) fn among_routers(settings: &Settings) -> Arc<Self> {
+    pub(super) fn among_routers(name: &str, settings: &Settings) -> Arc<Self> {
         let routers: Vec<_> = Address::new(EDRI, "*").into_iter().map(AddressSpec).collect();
-        let route = Self::new(EDRI_ROUTE, &RouteSpec::new(routers.clone(), routers), None, settings);
+        let route = Self::new(name, &RouteSpec::new(routers.clone(), routers), None, settings);
         // It is shared by all SwitchSecrets, so only each mailbox is bounded.
         Arc::new(Self { queue_max: None, ..route })
     }

@@ -9,7 +9,7 @@ use super::{
 use crate::{ByteSize, Kind, Resources, SecretData, ServiceDeliverySpec, SwitchSpec, resources::Mistake};
 
 /// SQLite refuses a value of a billion bytes.
-const LARGEST_MESSAGE: ByteSize = ByteSize::mebibytes(512);
+pub const LARGEST_MESSAGE: ByteSize = ByteSize::mebibytes(512);
 pub(super) const MAX_CONCURRENCY: u32 = 1024;
 
 /// The Switch's values that the data plane uses.

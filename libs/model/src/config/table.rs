@@ -4,13 +4,22 @@ use std::{collections::HashMap, sync::Arc};
 
 use turnout_wire::Address;
 
-use super::{Medium, Policy, Route, policy::Policies};
+use super::{EDRI_ROUTE, Medium, Policy, Route, Settings, policy::Policies, route::EDRI_NOTICES_ROUTE};
 use crate::{SourcePattern, SwitchSpec, Target, address::stems};
 
 #[derive(Debug)]
 pub(super) struct Row {
     pub route: Arc<Route>,
     pub targets: Vec<Arc<Target>>,
+}
+
+impl Row {
+    fn without_policies(mut self) -> Self {
+        for target in self.targets.iter_mut().map(Arc::make_mut) {
+            (target.general_policies, target.route_policies, target.hold) = Default::default();
+        }
+        self
+    }
 }
 
 /// Positions in `rows`, ascending.
@@ -20,6 +29,7 @@ type Index = HashMap<String, Vec<usize>>;
 pub(super) struct Table {
     rows: Vec<Row>,
     among_routers: Row,
+    notices: Row,
     by_name: HashMap<String, usize>,
     by_source: Index,
     by_stem: Index,
@@ -29,14 +39,15 @@ pub(super) struct Table {
 impl Table {
     pub fn new(
         routes: Vec<Arc<Route>>,
-        among_routers: Arc<Route>,
+        settings: &Settings,
         switch: &SwitchSpec,
         policies: &Policies,
     ) -> Self {
         let mut builder = RowBuilder { switch, policies, general: HashMap::new() };
         let mut table = Self {
             rows: Vec::with_capacity(routes.len()),
-            among_routers: builder.row(among_routers),
+            among_routers: builder.row(Route::among_routers(EDRI_ROUTE, settings)),
+            notices: builder.row(Route::among_routers(EDRI_NOTICES_ROUTE, settings)).without_policies(),
             by_name: HashMap::with_capacity(routes.len()),
             by_source: Index::new(),
             by_stem: Index::new(),
@@ -63,10 +74,11 @@ impl Table {
     }
 
     pub fn row(&self, name: &str) -> Option<&Row> {
-        if self.among_routers.route.name == name {
-            return Some(&self.among_routers);
+        match name {
+            EDRI_ROUTE => Some(&self.among_routers),
+            EDRI_NOTICES_ROUTE => Some(&self.notices),
+            _ => self.rows.get(*self.by_name.get(name)?),
         }
-        self.rows.get(*self.by_name.get(name)?)
     }
 
     /// Each once, however many of its sources match.

@@ -1,0 +1,30 @@
+//! EDRI's switch, wire versions 1 and 2, on the engine.
+//!
+//! The `listener` authenticates a Connector and seats it in the `hub`, which keeps the `registry` of
+//! routers on disk. A `session` then runs over the connection: frames come in through `intake`, the
+//! `forwarder` publishes them to their targets' mailboxes, and `mailbox` writes out the router's own.
+//! `overflow` decides what happens when a target has no room.
+//!
+//! A mailbox is the destination `edri:SECRET/ROUTER`. DEMANDS and LAST_EVENTS, together *notices*, pass
+//! through mailboxes too, which keeps them in order with events. But each is addressed to one
+//! connection, so none waits for a router that is away.
+
+mod counters;
+mod environment;
+mod forwarder;
+mod hub;
+mod intake;
+mod listener;
+mod mailbox;
+mod overflow;
+mod registry;
+mod session;
+mod status;
+
+pub use environment::{Environment, Options};
+pub use hub::Hub;
+pub use listener::listen;
+pub use status::status;
+
+/// What version 2 puts in front of a body.
+const DELIVERY_ID_BYTES: usize = 16;
