@@ -5,14 +5,14 @@ use turnout_wire::Fault;
 use utoipa::{
     OpenApi as _, ToSchema,
     openapi::{
-        ContentBuilder, OpenApi, Ref, ResponseBuilder, SecurityRequirement, ServerBuilder,
+        ContentBuilder, OpenApi, Ref, RefOr, ResponseBuilder, Schema, SecurityRequirement, ServerBuilder,
         path::Operation,
         security::{Http, HttpAuthScheme, SecurityScheme},
     },
 };
 
 use super::bulk::BulkReport;
-use crate::http;
+use crate::http::{self, message::JsonMessage};
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
@@ -36,7 +36,12 @@ pub fn document() -> OpenApi {
     }
     let mut document = Frame::openapi().merge_from(messages).merge_from(admin);
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+    let components = document.components.get_or_insert_default();
+    components.add_security_scheme("token", bearer);
+    // A delivery is a message with more fields, which a closed schema would forbid.
+    if let Some(RefOr::T(Schema::Object(message))) = components.schemas.get_mut(&*JsonMessage::name()) {
+        message.additional_properties = None;
+    }
     document
 }
 

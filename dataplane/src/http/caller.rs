@@ -9,7 +9,10 @@ use axum::{
 use turnout_wire::{Address, Code, Fault};
 use utoipa::{
     IntoParams, PartialSchema,
-    openapi::path::{Parameter, ParameterBuilder, ParameterIn},
+    openapi::{
+        Required,
+        path::{Parameter, ParameterBuilder, ParameterIn},
+    },
 };
 
 use super::{Peer, error::ApiError};
@@ -25,7 +28,8 @@ pub struct ActingAs(pub Credential, pub Address);
 
 impl IntoParams for ActingAs {
     fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
-        let address = ParameterBuilder::new().name("address").parameter_in(ParameterIn::Path);
+        let address =
+            ParameterBuilder::new().name("address").parameter_in(ParameterIn::Path).required(Required::True);
         let meaning = "One of the caller's own addresses, such as `app:shop`.";
         vec![address.description(Some(meaning)).schema(Some(String::schema())).build()]
     }

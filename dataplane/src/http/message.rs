@@ -39,7 +39,7 @@ pub struct JsonMessage {
         serialize_with = "write_headers",
         deserialize_with = "read_headers"
     )]
-    #[schema(value_type = HashMap<String, String>)]
+    #[schema(value_type = HashMap<String, String>, default = json!({}))]
     headers: Vec<(Text, Text)>,
     #[serde(
         skip_serializing_if = "Vec::is_empty",

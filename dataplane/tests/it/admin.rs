@@ -325,6 +325,7 @@ async fn the_committed_openapi_document_is_the_one_served_and_is_complete() {
     for reference in document.split("\"$ref\": \"#").skip(1).map(|rest| rest.split('"').next().unwrap()) {
         assert!(served.pointer(reference).is_some(), "{reference} is not in the document");
     }
+    assert_eq!(served["components"]["schemas"]["Code"]["enum"], json!(turnout_wire::Code::ALL));
     // The admin paths are routed from their descriptions, and these are not.
     let paths =
         served["paths"].as_object().unwrap().iter().filter(|(_, path)| path["post"]["tags"][0] == "messages");

@@ -32,7 +32,7 @@ async fn check_names_every_mistake_and_fails() {
             ["manifests.yaml:5", "manifests.yaml:10"],
         ),
         (route("a", "destinations: ['mqtt:b']") + &route("b", "destinations: []"), ["Route a", "Route b"]),
-        ("# nothing\n".to_owned(), ["hold no Switch", "1 error"]),
+        ("# nothing\n".to_owned(), ["hold no Switch", "Route"]),
     ] {
         let files = Server::new(&manifests);
         let complaint = files.complains("check -f manifests.yaml").await;

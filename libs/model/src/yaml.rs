@@ -74,6 +74,20 @@ impl<'a> File<'a> {
         LoadError { file: self.name.to_owned(), line, message }
     }
 
+    /// The parser trips over these a line later, or with words that do not name them.
+    fn foreign_syntax(&self, line: Option<u64>) -> Option<String> {
+        let lines = (1..=line?).zip(self.bytes.split(|byte| *byte == b'\n'));
+        lines.skip(line?.saturating_sub(2) as usize).find_map(|(number, text)| {
+            match text.trim_ascii_start() {
+                [b'/', b'/' | b'*', ..] => {
+                    Some(format!(" (line {number} is not a comment here: start it with #)"))
+                }
+                [b'`', b'`', b'`', ..] => Some(format!(" (remove the Markdown fence on line {number})")),
+                _ => None,
+            }
+        })
+    }
+
     /// The documents that are not empty.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<Vec<T>, LoadError> {
         let error = |line, message| self.error_at(line, message);
@@ -96,7 +110,8 @@ impl<'a> File<'a> {
         };
         serde_saphyr::from_slice_multiple_with_options(self.bytes, options).map_err(|cause| {
             let message = cause.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            error(cause.location().map(|location| location.line()), message)
+            let line = cause.location().map(|location| location.line());
+            error(line, message + &self.foreign_syntax(line).unwrap_or_default())
         })
     }
 }

@@ -49,7 +49,10 @@ impl Options {
     pub fn run(self) -> Result<()> {
         let verdict = judge(&self.files.into_iter().map(or_standard_input).collect::<Vec<_>>());
         let printed = if self.json { output::print_json(&verdict) } else { describe(&verdict) };
-        ensure!(verdict.valid, "the manifests have {}", counted(verdict.errors.len() as u64, "error"));
+        ensure!(
+            verdict.valid,
+            verdict.errors.iter().map(|error| output::escape(error)).collect::<Vec<_>>().join("\nerror: ")
+        );
         printed
     }
 }
@@ -89,7 +92,8 @@ impl Verdict {
     fn add(&mut self, SwitchManifests { namespace, resources }: SwitchManifests, is_alone: bool) {
         let config = compile(&resources, None);
         let Resources { switch, routes, policies, switch_secrets, .. } = resources;
-        let place = if is_alone { String::new() } else { title(namespace.as_ref(), &switch.name) + ": " };
+        let place =
+            if is_alone { String::new() } else { format!("[{}] ", title(namespace.as_ref(), &switch.name)) };
         let placed = |problem: &Problem| format!("{place}{problem}");
         let (unserved, warnings): (Vec<_>, _) = config
             .warnings()
@@ -115,9 +119,7 @@ impl Verdict {
 }
 
 fn describe(verdict: &Verdict) -> Result<()> {
-    for (level, lines) in
-        [("note", &verdict.notes), ("warning", &verdict.warnings), ("error", &verdict.errors)]
-    {
+    for (level, lines) in [("note", &verdict.notes), ("warning", &verdict.warnings)] {
         lines.iter().for_each(|line| output::remark(format_args!("{level}: {line}")));
     }
     verdict.switches.iter().filter(|_| verdict.valid).try_for_each(|one| {

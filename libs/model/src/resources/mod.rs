@@ -137,9 +137,27 @@ pub(crate) fn decode<T: DeserializeOwned>(root: &str, value: serde_json::Value) 
     let decoded = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut skipped));
     let decoded = decoded.map_err(|error| match error.path().iter().len() {
         0 => Mistake::new(root, error.inner()),
-        _ => Mistake::new(format!("{root}.{}", error.path()), error.inner()),
+        _ => Mistake::new(format!("{root}.{}", error.path()), in_plain_words(error.inner())),
     })?;
     unknown.map_or(Ok(decoded), |place| Err(Mistake::new(place, "unknown field")))
+}
+
+/// Serde names the Rust type of a number.
+fn in_plain_words(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    let (found, most) = match message.rsplit_once("expected ") {
+        Some((found, "u8")) => (found, u8::MAX.into()),
+        Some((found, "u16")) => (found, u16::MAX.into()),
+        Some((found, "u32")) => (found, u32::MAX.into()),
+        Some((found, "u64")) => (found, u64::MAX),
+        _ => return message,
+    };
+    let range = if found.contains("integer") {
+        format!(" from 0 to {most}")
+    } else {
+        ", in digits and without quotes".into()
+    };
+    format!("{found}expected a whole number{range}")
 }
 
 pub(crate) fn place_of(root: &str, path: &serde_ignored::Path) -> String {
