@@ -17,6 +17,8 @@ pub async fn measure(program: &Path, directory: &Path, work: Work, tls: bool) ->
     let mut command = Command::new(std::path::absolute(program)?);
     command.current_dir(directory).args(["serve", "-f", "bench.yaml", "--data-dir", "data"]);
     command.args(["--link-port", &address.port().to_string()]);
+    // Any free ones, so that a switch that is already running is no obstacle.
+    command.envs(["HTTP", "STATUS", "EDRI", "EDRI_OTHER"].map(|port| (format!("TURNOUT_{port}_PORT"), "0")));
     let mut options = Options { key: Some(key.into()), ..Options::new(address.to_string()) };
     if tls {
         let issued = rcgen::generate_simple_self_signed([address.ip().to_string()])?;
