@@ -49,6 +49,8 @@ pub struct Options {
     #[command(flatten)]
     certificate: CertificateFiles,
     #[command(flatten)]
+    services: transports::webhook::ServiceOptions,
+    #[command(flatten)]
     cluster: cluster::Options,
     #[command(flatten)]
     plugins: plugin::Options,
@@ -133,6 +135,7 @@ async fn start(
     }
     admin::start(switch, &options.data_dir.path()?).await?;
     transports::start(switch);
+    options.services.start(switch, options.cluster.is_on());
     if switch.mode == Mode::Development {
         tracing::warn!("development mode: any program on this machine may publish and receive");
     }

@@ -52,12 +52,21 @@ fn load(chain: &Path, key: &Path) -> anyhow::Result<Arc<ServerConfig>> {
         .with_context(|| format!("cannot use {} and {}", chain.display(), key.display()))
 }
 
-pub fn server_config(chain_pem: &str, key_pem: &str) -> anyhow::Result<Arc<ServerConfig>> {
-    let [chain_pem, key_pem] = [chain_pem, key_pem].map(|pem| pem.trim_start_matches('\u{feff}').as_bytes());
-    let chain = CertificateDer::pem_slice_iter(chain_pem).collect::<Result<Vec<_>, _>>()?;
-    anyhow::ensure!(!chain.is_empty(), "there is no PEM certificate");
+pub fn certificates(pem: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let pem = pem.trim_start_matches('\u{feff}').as_bytes();
+    let certificates = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>()?;
+    anyhow::ensure!(!certificates.is_empty(), "there is no PEM certificate");
+    Ok(certificates)
+}
+
+pub fn private_key(pem: &str) -> anyhow::Result<PrivateKeyDer<'static>> {
     // The parser's own error could quote the key.
-    let key = PrivateKeyDer::from_pem_slice(key_pem).ok().context("there is no PEM private key")?;
+    let key = PrivateKeyDer::from_pem_slice(pem.trim_start_matches('\u{feff}').as_bytes());
+    key.ok().context("there is no PEM private key")
+}
+
+pub fn server_config(chain_pem: &str, key_pem: &str) -> anyhow::Result<Arc<ServerConfig>> {
+    let (chain, key) = (certificates(chain_pem)?, private_key(key_pem)?);
     let builder = ServerConfig::builder_with_provider(turnout_client::net::crypto_provider());
     Ok(builder
         .with_safe_default_protocol_versions()?

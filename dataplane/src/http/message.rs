@@ -1,8 +1,7 @@
-//! A message as JSON, and as HTTP headers.
+//! A message as JSON.
 
 use std::{fmt::Display, time::Duration};
 
-use axum::http::{HeaderMap, header::CONTENT_TYPE};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -10,8 +9,6 @@ use turnout_wire::{Attachment, Bytes, Fault, Message, Priority, Text};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{body::at_most, error::bad_request};
-
-pub const HEADER_PREFIX: &str = "turnout-header-";
 
 /// A message's own fields. The same shape is published in a batch, and received.
 #[derive(Default, Serialize, Deserialize, ToSchema)]
@@ -96,16 +93,25 @@ fn read_headers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(Text,
             f.write_str("an object of strings")
         }
 
-        fn visit_map<A: de::MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-            let entries = std::iter::from_fn(|| map.next_entry().transpose());
-            match entries.take(Message::MAX_HEADERS + 1).collect::<Result<Vec<_>, _>>()? {
-                headers if headers.len() <= Message::MAX_HEADERS => Ok(headers),
-                _ => Err(de::Error::custom(format!("there are over {} headers", Message::MAX_HEADERS))),
-            }
+        fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+            entries_up_to(Message::MAX_HEADERS, "headers", map)
         }
     }
 
     deserializer.deserialize_map(Visitor)
+}
+
+/// An object's entries, in order. It gives up as soon as there are more than `limit`.
+pub fn entries_up_to<'de, A: de::MapAccess<'de>, K: Deserialize<'de>, V: Deserialize<'de>>(
+    limit: usize,
+    what: &str,
+    mut map: A,
+) -> Result<Vec<(K, V)>, A::Error> {
+    let entries = std::iter::from_fn(|| map.next_entry().transpose());
+    match entries.take(limit + 1).collect::<Result<Vec<_>, _>>()? {
+        entries if entries.len() <= limit => Ok(entries),
+        _ => Err(de::Error::custom(format!("there are over {limit} {what}"))),
+    }
 }
 
 impl From<Message> for JsonMessage {
@@ -165,7 +171,7 @@ impl TryFrom<JsonMessage> for Message {
     }
 }
 
-fn invalid(name: &str, cause: impl Display) -> Fault {
+pub fn invalid(name: &str, cause: impl Display) -> Fault {
     bad_request(format!("{name} is invalid: {cause}"))
 }
 
@@ -180,11 +186,11 @@ pub fn positive_duration(name: &str, text: &str) -> Result<Duration, Fault> {
         .ok_or_else(|| invalid(name, "it is under 1ms"))
 }
 
-fn nanoseconds(name: &str, at: Timestamp) -> Result<i64, Fault> {
+pub fn nanoseconds(name: &str, at: Timestamp) -> Result<i64, Fault> {
     at.as_nanosecond().try_into().map_err(|_| invalid(name, "the year is not between 1678 and 2261"))
 }
 
-/// What [`from_headers`] reads.
+/// What [`super::fields::from_headers`] reads.
 #[derive(IntoParams)]
 #[into_params(parameter_in = Header, rename_all = "kebab-case")]
 #[expect(dead_code, reason = "it only describes the headers for OpenAPI")]
@@ -202,33 +208,4 @@ pub struct Headers {
     turnout_hops: Option<u8>,
     /// When the message was made.
     turnout_created_at: Option<Timestamp>,
-}
-
-/// The message that these request headers describe, as yet without its body.
-pub fn from_headers(headers: &HeaderMap) -> Result<Message, Fault> {
-    let mut message = Message::default();
-    for (name, value) in headers {
-        let name = name.as_str();
-        let text = || str::from_utf8(value.as_bytes()).map_err(|_| invalid(name, "it is not UTF-8"));
-        match name {
-            _ if name == CONTENT_TYPE => message.content_type = text()?.into(),
-            "idempotency-key" => message.key = text()?.into(),
-            "turnout-kind" => message.kind = text()?.into(),
-            "turnout-sender" => message.sender = text()?.into(),
-            "turnout-priority" => message.priority = text()?.parse().map_err(|error| invalid(name, error))?,
-            "turnout-ttl" => message.ttl = Some(positive_duration(name, text()?)?),
-            "turnout-hops" => {
-                message.hops = text()?.parse().map_err(|_| invalid(name, "it is not from 0 to 255"))?
-            }
-            "turnout-created-at" => {
-                message.created_at =
-                    Some(nanoseconds(name, text()?.parse().map_err(|error| invalid(name, error))?)?);
-            }
-            _ if let Some(name) = name.strip_prefix(HEADER_PREFIX) => {
-                message.headers.push((name.into(), text()?.into()))
-            }
-            _ => {}
-        }
-    }
-    Ok(message)
 }

@@ -2,7 +2,9 @@
 
 pub mod body;
 mod caller;
+pub mod cloudevents;
 pub mod error;
+pub mod fields;
 pub mod message;
 mod publish;
 mod receive;

@@ -5,6 +5,7 @@ use axum::{
     body::Body,
     extract::State,
     http::{HeaderMap, StatusCode},
+    response::{IntoResponse, Response},
 };
 use serde::{Deserialize, Serialize};
 use turnout_wire::{Fault, Message, Outcome, Refusal, Uuid};
@@ -13,7 +14,9 @@ use utoipa::ToSchema;
 use super::{
     body::{self, at_most},
     caller::ActingAs,
+    cloudevents::{self, JsonEvent, Mode},
     error::ApiResult,
+    fields,
     message::{self, JsonMessage},
 };
 use crate::{engine::Publish, switch::Switch};
@@ -54,6 +57,8 @@ async fn submit(
 }
 
 /// Publish one message
+///
+/// It may be a CloudEvent, binary or structured. A batch of CloudEvents is answered as `/v1/batch` answers.
 #[utoipa::path(
     post,
     path = "/v1/publish/{address}",
@@ -67,12 +72,42 @@ pub async fn one(
     caller: ActingAs,
     headers: HeaderMap,
     body: Body,
-) -> ApiResult<(StatusCode, Json<Accepted>)> {
-    let message = message::from_headers(&headers)?;
-    let (body, _reservation) = body::read(&switch, body, switch.config().settings.max_message).await?;
-    let outcome = submit(&switch, caller, vec![Message { body, ..message }]).await?.pop();
-    Ok((StatusCode::ACCEPTED, Json(accepted(outcome.expect("each message has an outcome"))?)))
+) -> ApiResult<Response> {
+    let (request, limit) = (fields::from_headers(&headers)?, switch.config().settings.max_message);
+    let (message, _reservation) = match Mode::of(&headers, &request.content_type) {
+        mode @ (None | Some(Mode::Binary)) => {
+            let request = if mode.is_some() { cloudevents::from_binary(request, &headers)? } else { request };
+            let (body, reservation) = body::read(&switch, body, limit).await?;
+            (Message { body, ..request }, reservation)
+        }
+        Some(Mode::Structured) => {
+            let (event, reservation) =
+                body::read_json::<JsonEvent>(&switch, body, json_limit(&switch)).await?;
+            (event.into_message(&request)?, reservation)
+        }
+        Some(Mode::Batch) => {
+            let (Events(events), _reservation) = body::read_json(&switch, body, json_limit(&switch)).await?;
+            let messages = events.into_iter().enumerate().map(|(index, event)| {
+                let placed =
+                    |fault: Fault| Fault::new(fault.code, format!("at [{index}], {}", fault.message));
+                event.into_message(&request).map_err(placed)
+            });
+            return Ok(submit_all(&switch, caller, messages.collect::<Result<_, _>>()?)
+                .await?
+                .into_response());
+        }
+    };
+    let outcome = submit(&switch, caller, vec![message]).await?.pop();
+    Ok((StatusCode::ACCEPTED, Json(accepted(outcome.expect("each message has an outcome"))?)).into_response())
 }
+
+/// Room for the largest message in base64.
+fn json_limit(switch: &Switch) -> usize {
+    switch.config().settings.max_message / 3 * 4 + JSON_OVERHEAD_BYTES
+}
+
+#[derive(Deserialize)]
+struct Events(#[serde(deserialize_with = "at_most::<MAX_BATCH_MESSAGES, _, _>")] Vec<JsonEvent>);
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -112,10 +147,16 @@ pub async fn batch(
     caller: ActingAs,
     body: Body,
 ) -> ApiResult<(StatusCode, Json<BatchResults>)> {
-    let limit = switch.config().settings.max_message / 3 * 4 + JSON_OVERHEAD_BYTES;
-    let (Batch { messages }, _reservation) = body::read_json(&switch, body, limit).await?;
-    let messages = messages.into_iter().map(Message::try_from).collect::<Result<_, _>>()?;
-    let results: Vec<_> = submit(&switch, caller, messages).await?.into_iter().map(accepted).collect();
+    let (Batch { messages }, _reservation) = body::read_json(&switch, body, json_limit(&switch)).await?;
+    submit_all(&switch, caller, messages.into_iter().map(Message::try_from).collect::<Result<_, _>>()?).await
+}
+
+async fn submit_all(
+    switch: &Switch,
+    caller: ActingAs,
+    messages: Vec<Message>,
+) -> ApiResult<(StatusCode, Json<BatchResults>)> {
+    let results: Vec<_> = submit(switch, caller, messages).await?.into_iter().map(accepted).collect();
     let status = match results.iter().find_map(|result| result.as_ref().err()) {
         None => StatusCode::ACCEPTED,
         Some(_) if results.iter().any(Result::is_ok) => StatusCode::MULTI_STATUS,

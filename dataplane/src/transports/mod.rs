@@ -1,7 +1,10 @@
 //! The transports that a Switch declares. Each runs as a task, restarted when its own spec changes.
 
+mod mqtt;
 pub mod plugin;
 pub mod presence;
+mod trust;
+pub mod webhook;
 
 use std::collections::HashMap;
 
@@ -17,6 +20,10 @@ use crate::switch::Switch;
 async fn run(switch: Switch, transport: Transport, stop: CancellationToken) {
     if transport.spec.plugin.is_some() {
         plugin::run(switch, transport, stop).await;
+    } else if transport.spec.http.is_some() {
+        webhook::run(switch, transport, stop).await;
+    } else if transport.spec.mqtt.is_some() {
+        mqtt::run(switch, transport, stop).await;
     }
 }
 

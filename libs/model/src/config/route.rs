@@ -228,6 +228,9 @@ fn check_address(
         None if transport.mqtt.is_some() && endpoint.contains(['+', '#']) => {
             wrong("MQTT's + and # are not used here; a source may end in /*")
         }
+        None if transport.mqtt.is_some() && endpoint.starts_with("$share/") => {
+            wrong("shared subscriptions are not supported; name the topic itself")
+        }
         _ => Ok(()),
     }
 }

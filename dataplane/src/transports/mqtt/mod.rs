@@ -1,0 +1,57 @@
+//! A client of an MQTT broker, for 3.1.1 and 5, at QoS 1 with a persistent session.
+//!
+//! `broker` dials, `connection` moves the bytes, and `codec` makes both versions look like MQTT 5. A
+//! `session` joins that to the engine: `intake` commits what arrives, `outbox` publishes deliveries,
+//! `subscriptions` follows the Routes, and `echoes` recognises our own publishes on 3.1.1.
+//!
+//! Only the packets come from a library. MQTT clients keep and resend publishes by themselves, whereas
+//! here the queue alone must decide what is sent again, and when.
+
+mod broker;
+mod codec;
+mod connection;
+mod echoes;
+mod intake;
+mod outbox;
+mod session;
+mod subscriptions;
+mod translate;
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use turnout_model::Transport;
+
+use self::{broker::Broker, outbox::Suspects, session::Session};
+use super::presence::{Backoff, TransportUp};
+use crate::switch::Switch;
+
+/// A session that ends sooner does not reset the backoff, or two clients with one id would fight flat out.
+const STEADY: Duration = Duration::from_secs(10);
+
+pub async fn run(switch: Switch, transport: Transport, stop: CancellationToken) {
+    let mut up = TransportUp::new(&switch.metrics, &transport.name);
+    let broker = match Broker::new(&transport) {
+        Ok(broker) => broker,
+        Err(error) => {
+            up.down(error);
+            return stop.cancelled().await;
+        }
+    };
+    let (mut backoff, mut suspects) = (Backoff::default(), Suspects::default());
+    while let Some(opened) = stop.run_until_cancelled(Session::open(&switch, &broker)).await {
+        let began = Instant::now();
+        let ended = match opened {
+            Ok(session) => session.run(&mut up, &mut suspects, &stop).await,
+            Err(error) => Err(error),
+        };
+        if let Err(error) = ended {
+            up.down(error);
+        }
+        if began.elapsed() >= STEADY {
+            backoff = Backoff::default();
+        }
+        stop.run_until_cancelled(sleep(backoff.next_wait())).await;
+    }
+}
