@@ -193,7 +193,7 @@ impl Core {
             self.thinned.remove(&run);
         } else {
             self.thinned.insert(run);
-            self.alarms.no_later(Alarm::Compact, self.now + COMPACT_AFTER);
+            self.alarms.no_later(Alarm::Compact, self.desk.now + COMPACT_AFTER);
         }
         Ok(())
     }

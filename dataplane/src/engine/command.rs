@@ -3,11 +3,10 @@
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use tokio::sync::{mpsc, oneshot};
-use turnout_model::{Capabilities, Config};
+use turnout_model::{Capabilities, Config, Explanation};
 use turnout_wire::{Address, Credit, Delivery, Message, Outcome, Settlement, Text, Uuid};
 
-use super::core::Core;
-use crate::store;
+use super::{Cursor, Entry, Filter, Page, Replayed, Snapshot, Trace};
 
 pub type ConsumerId = u64;
 
@@ -21,6 +20,8 @@ pub enum Command {
     Finish(ConsumerId),
     /// The consumer is gone: what it had not settled goes back.
     Unsubscribe(ConsumerId),
+    /// Ends every subscription, since the switch is moving to another store.
+    Dismiss,
     /// `done` hears how many of the receipts were live leases of `owner`, once that is on disk.
     Settle {
         owner: Text,
@@ -31,9 +32,26 @@ pub enum Command {
     Admin(Admin),
 }
 
-/// Work on the store itself, such as a listing or a replay.
-pub struct Admin(pub(super) Box<AdminWork>);
-type AdminWork = dyn FnOnce(&mut Core) -> store::Result<()> + Send;
+/// A question about the queue, or a repair. It is answered once what it saw and did is on disk.
+pub enum Admin {
+    Snapshot(oneshot::Sender<Snapshot>),
+    Trace(String, oneshot::Sender<Option<Trace>>),
+    /// One step of a listing, which may find fewer than `limit` though there are more.
+    List {
+        filter: Filter,
+        from: Cursor,
+        limit: usize,
+        done: oneshot::Sender<Page>,
+    },
+    Letter(u64, oneshot::Sender<Option<(Entry, Option<Message>)>>),
+    NewestLetter(oneshot::Sender<u64>),
+    LettersIn(Filter, Range<u64>, oneshot::Sender<(Vec<Entry>, Range<u64>)>),
+    Explain(Address, Box<Message>, oneshot::Sender<Explanation>),
+    Replay(Vec<u64>, oneshot::Sender<Replayed>),
+    Purge(Vec<u64>, oneshot::Sender<u64>),
+    StateUnder(String, oneshot::Sender<Vec<(String, Vec<u8>)>>),
+    SetState(String, Option<Vec<u8>>, oneshot::Sender<()>),
+}
 
 /// Messages from one source. The caller has checked that the publisher may act as that source.
 #[derive(Debug, Clone)]

@@ -9,7 +9,7 @@ use turnout_wire::{Address, Credit, Delivery, Text};
 
 use super::{Selector, Subscribe, backlog::Span, command::ConsumerId};
 
-pub(super) struct Consumer {
+pub struct Consumer {
     /// A destination, or a protocol with its colon.
     selector: Text,
     pub owner: Text,
@@ -21,7 +21,7 @@ pub(super) struct Consumer {
     pub sink: mpsc::UnboundedSender<Vec<Delivery>>,
     /// What this turn has given it so far.
     pub deliveries: Vec<Delivery>,
-    pub spans: Vec<Span>,
+    pub(super) spans: Vec<Span>,
 }
 
 impl Consumer {
@@ -41,12 +41,17 @@ struct Group {
 }
 
 #[derive(Default)]
-pub(super) struct Consumers {
+pub struct Consumers {
     by_id: HashMap<ConsumerId, Consumer>,
     groups: HashMap<Text, Group>,
 }
 
-fn selectors(destination: &Address) -> [&str; 2] {
+/// Whether `selector`, which is a destination or a protocol with its colon, covers `destination`.
+pub fn selects(selector: &str, destination: &Address) -> bool {
+    selectors(destination).contains(&selector)
+}
+
+pub fn selectors(destination: &Address) -> [&str; 2] {
     [destination.as_str(), &destination.as_str()[..=destination.protocol().len()]]
 }
 
@@ -89,6 +94,29 @@ impl Consumers {
         }
         self.groups.get_mut(&consumer.selector)?.hungry.push_back(id);
         Some(consumer.selector.clone())
+    }
+
+    pub fn ids(&self) -> Vec<ConsumerId> {
+        self.by_id.keys().copied().collect()
+    }
+
+    pub fn find(&mut self, id: ConsumerId) -> Option<&mut Consumer> {
+        self.by_id.get_mut(&id)
+    }
+
+    /// Each selector, how many consumers have it, and those of them with credit, next first.
+    pub fn groups(&self) -> impl Iterator<Item = (&Text, usize, &VecDeque<ConsumerId>)> {
+        self.groups.iter().map(|(selector, group)| (selector, group.members, &group.hungry))
+    }
+
+    /// Takes deliveries off a consumer's credit, and ends its turn, wherever it stands in line.
+    pub fn charge(&mut self, id: ConsumerId, cost: Credit) {
+        let Some(consumer) = self.by_id.get_mut(&id) else { return };
+        consumer.messages = consumer.messages.saturating_sub(cost.messages.into());
+        consumer.bytes = consumer.bytes.saturating_sub_unsigned(cost.bytes);
+        let Some(group) = self.groups.get_mut(&consumer.selector) else { return };
+        group.hungry.retain(|other| *other != id);
+        group.hungry.extend(consumer.has_credit().then_some(id));
     }
 
     pub fn len(&self) -> usize {

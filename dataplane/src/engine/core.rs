@@ -5,17 +5,18 @@ use std::{collections::BTreeSet, sync::Arc, time::Instant};
 use foldhash::HashSet;
 use prometheus::local::LocalHistogram;
 use tokio::sync::{broadcast, oneshot};
-use turnout_model::{Config, Resources, compile};
+use turnout_model::Config;
 use turnout_wire::{Priority, Settlement};
 
 use super::{
     Command, Event,
     alarms::{Alarm, Alarms},
-    command::ConsumerId,
+    command::{Admin, ConsumerId},
     consumers::Consumers,
     dedup::Dedup,
+    desk::Desk,
     history::History,
-    ids::{Ids, Secrets},
+    ids::{Ids, Secrets, Stamp},
     ingest::OpenRun,
     lanes::Lanes,
     leases::Leases,
@@ -34,12 +35,10 @@ const CLOCK_JUMP: Millis = 1000;
 
 pub(super) struct Core {
     pub store: Store,
-    pub config: Arc<Config>,
-    pub now: Millis,
-    pub alias_key: [u8; 32],
+    pub desk: Desk,
     pub ids: Ids,
+    pub stamp: Stamp,
     pub dedup: Dedup,
-    pub windows: Windows,
     pub room: Room,
     pub open_run: Option<OpenRun>,
     pub lanes: Lanes,
@@ -53,8 +52,6 @@ pub(super) struct Core {
     /// Runs that lost messages, and may be worth compacting.
     pub thinned: BTreeSet<Seq>,
     pub history: History,
-    pub events: broadcast::Sender<Event>,
-    pub metrics: Arc<Metrics>,
     pub delivery_latency: LocalHistogram,
     answers: Vec<Box<dyn FnOnce()>>,
     finishing: Vec<ConsumerId>,
@@ -70,12 +67,18 @@ impl Core {
         let secrets = Secrets::load(&store)?;
         store.rewind_retries(now)?;
         let mut core = Self {
-            config: Arc::new(compile(&Resources::default(), None)),
-            now,
-            alias_key: secrets.alias_key,
-            ids: Ids::load(&store, &secrets)?,
+            delivery_latency: metrics.delivery_latency.local(),
+            desk: Desk {
+                config: Arc::default(),
+                now,
+                alias_key: secrets.alias_key,
+                windows: Windows::load(&store, now)?,
+                metrics,
+                events,
+            },
+            ids: Ids::load(&store)?,
+            stamp: Stamp::new(&secrets),
             dedup: Dedup::load(&store, &secrets, now)?,
-            windows: Windows::load(&store, now)?,
             room: Room::default(),
             open_run: None,
             lanes: Lanes::load(&store, now)?,
@@ -86,9 +89,6 @@ impl Core {
             unsaved: BTreeSet::new(),
             thinned: BTreeSet::new(),
             history: History::default(),
-            events,
-            delivery_latency: metrics.delivery_latency.local(),
-            metrics,
             answers: Vec::new(),
             finishing: Vec::new(),
             store,
@@ -99,16 +99,16 @@ impl Core {
     }
 
     pub fn configure(&mut self, config: Arc<Config>) {
-        self.lanes.retarget(&config, self.now);
+        self.lanes.retarget(&config, self.desk.now);
         self.woken.extend(self.lanes.with_backlog(""));
-        self.config = config;
+        self.desk.config = config;
         self.room = Room::default();
         self.schedule_upkeep();
     }
 
     /// When the next turn is due if no command comes first.
     pub fn next_turn(&self) -> Option<Millis> {
-        if self.woken.is_empty() { self.alarms.next() } else { Some(self.now) }
+        if self.woken.is_empty() { self.alarms.next() } else { Some(self.desk.now) }
     }
 
     pub fn turn(&mut self, now: Millis, commands: impl IntoIterator<Item = Command>) -> Result<()> {
@@ -129,7 +129,7 @@ impl Core {
         self.delivery_latency.flush();
         if self.store.has_uncommitted()
             || !self.unsaved.is_empty()
-            || self.windows.changed()
+            || self.desk.windows.changed()
             || self.dedup.changed()
         {
             self.alarms.no_later(Alarm::Commit, now + LINGER);
@@ -138,12 +138,12 @@ impl Core {
     }
 
     fn set_clock(&mut self, now: Millis) -> Result<()> {
-        let back = self.now - now;
-        self.now = now;
+        let back = self.desk.now - now;
+        self.desk.now = now;
         if back >= CLOCK_JUMP {
             tracing::warn!(milliseconds = back, "the clock went back; moving leases and retries with it");
             self.alarms.rewind(back);
-            self.windows.rewind(now);
+            self.desk.windows.rewind(now);
             self.store.rewind_retries(now)?;
         }
         Ok(())
@@ -176,6 +176,9 @@ impl Core {
                     self.settle(span, &Settlement::Released)?;
                 }
             }
+            Command::Dismiss => {
+                self.consumers.ids().into_iter().try_for_each(|id| self.obey(Command::Unsubscribe(id)))?
+            }
             Command::Settle { owner, receipts, settlement, done } => {
                 let mut settled = 0;
                 for span in self.leases.take(&receipts, &owner, &mut self.alarms) {
@@ -186,12 +189,42 @@ impl Core {
                     self.after_commit(done, settled);
                 }
             }
-            Command::Admin(work) => {
+            Command::Admin(admin) => {
                 self.save()?;
-                work.0(self)?;
+                self.administer(admin)?;
             }
         }
         Ok(())
+    }
+
+    fn administer(&mut self, admin: Admin) -> Result<()> {
+        match admin {
+            Admin::Snapshot(done) => self.answer(done, Self::snapshot),
+            Admin::Trace(id, done) => self.answer(done, |core| core.trace(&id)),
+            Admin::List { filter, from, limit, done } => {
+                self.answer(done, |core| core.list(&filter, from, limit))
+            }
+            Admin::Letter(id, done) => self.answer(done, |core| core.show_letter(id)),
+            Admin::NewestLetter(done) => self.answer(done, |core| core.store.newest_letter()),
+            Admin::LettersIn(filter, ids, done) => self.answer(done, |core| core.letters_in(&filter, ids)),
+            Admin::Explain(source, message, done) => {
+                self.answer(done, |core| Ok(core.explain(&source, &message)))
+            }
+            Admin::Replay(letters, done) => self.answer(done, |core| core.replay(&letters)),
+            Admin::Purge(letters, done) => self.answer(done, |core| core.purge(&letters)),
+            Admin::StateUnder(prefix, done) => self.answer(done, |core| core.store.state_under(&prefix)),
+            Admin::SetState(key, value, done) => {
+                self.answer(done, |core| core.store.set_state(&key, value.as_deref()))
+            }
+        }
+    }
+
+    fn answer<T: 'static>(
+        &mut self,
+        to: oneshot::Sender<T>,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<()> {
+        work(self).map(|answer| self.after_commit(to, answer))
     }
 
     fn ring(&mut self, alarm: Alarm) -> Result<()> {
@@ -219,7 +252,7 @@ impl Core {
         self.close_run()?;
         self.save_segments()?;
         self.dedup.save(&self.store)?;
-        self.windows.save(&self.store)
+        self.desk.windows.save(&self.store)
     }
 
     pub fn commit(&mut self) -> Result<()> {
@@ -227,7 +260,7 @@ impl Core {
         if self.store.has_uncommitted() {
             let started = Instant::now();
             self.store.commit()?;
-            self.metrics.commit_latency.observe(started.elapsed().as_secs_f64());
+            self.desk.metrics.commit_latency.observe(started.elapsed().as_secs_f64());
         }
         self.alarms.cancel(Alarm::Commit);
         self.answers.drain(..).for_each(|send| send());

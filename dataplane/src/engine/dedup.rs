@@ -4,14 +4,15 @@ use std::{collections::VecDeque, ops::Range};
 
 use bytes::{Buf, BufMut};
 use hashbrown::HashTable;
+use serde::{Deserialize, Serialize};
 use siphasher::sip128::SipHasher13;
 
 use super::ids::Secrets;
 use crate::store::{Millis, Result, Seq, Store};
 
 /// Each has its own bound, so that a flood of one kind cannot push out another.
-#[derive(Clone, Copy)]
-pub(super) enum Scope {
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Scope {
     /// Ids, publishers' keys and content hashes.
     Message,
     /// The delivery ids of EDRI routers.
@@ -24,8 +25,8 @@ const LIMITS: [usize; 3] = [1 << 20, 1 << 18, 1 << 16];
 const ENTRY_BYTES: usize = 40;
 
 /// A keyed hash. Only the second half depends on the source, so the first finds an id from any source.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Key(u64, u64);
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Key(u64, u64);
 
 impl Key {
     fn slot(self) -> u64 {
@@ -33,24 +34,35 @@ impl Key {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Seen {
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Seen {
     pub key: Key,
     pub seq: Seq,
     pub received: Millis,
     pub expires: Millis,
 }
 
-pub(super) struct Dedup {
+pub struct Dedup {
     hasher: SipHasher13,
     indexes: [Index; 3],
 }
 
 impl Dedup {
+    pub fn new(secrets: &Secrets) -> Self {
+        let indexes = std::array::from_fn(|scope| Index::new((scope as u64) << 56, LIMITS[scope]));
+        Self { hasher: SipHasher13::new_with_key(&secrets.dedup_key), indexes }
+    }
+
     pub fn load(store: &Store, secrets: &Secrets, now: Millis) -> Result<Self> {
-        let mut indexes = std::array::from_fn(|scope| Index::new((scope as u64) << 56, LIMITS[scope]));
-        indexes.iter_mut().try_for_each(|index: &mut Index| index.load(store, now))?;
-        Ok(Self { hasher: SipHasher13::new_with_key(&secrets.dedup_key), indexes })
+        let mut dedup = Self::new(secrets);
+        dedup.indexes.iter_mut().try_for_each(|index| index.load(store, now))?;
+        Ok(dedup)
+    }
+
+    /// In the order in which to record them again.
+    pub fn entries(&self) -> impl Iterator<Item = (Scope, Seen)> {
+        let scopes = [Scope::Message, Scope::Edri, Scope::Echo].into_iter().zip(&self.indexes);
+        scopes.flat_map(|(scope, index)| index.entries.iter().map(move |seen| (scope, *seen)))
     }
 
     pub fn digest(&self, bytes: &[u8]) -> u64 {
@@ -63,12 +75,19 @@ impl Dedup {
         Key(hash.h1, hash.h2 ^ salt)
     }
 
-    pub fn is_empty(&self, scope: Scope) -> bool {
-        self.indexes[scope as usize].entries.is_empty()
+    /// The key of a body that may be a tagged one of ours, come back.
+    pub fn echo_key(&self, body: &[u8]) -> Option<Key> {
+        let may_be_ours = !self.indexes[Scope::Echo as usize].entries.is_empty() && body.starts_with(b"[");
+        may_be_ours.then(|| self.key(0, body))
     }
 
-    pub fn find(&self, scope: Scope, key: Key, now: Millis) -> Option<&Seen> {
-        self.indexes[scope as usize].find(key).filter(|seen| seen.expires > now)
+    /// The message of which one with these keys is a duplicate.
+    #[inline]
+    pub fn earlier(&self, key: Option<(Scope, Key)>, echo: Option<Key>, now: Millis) -> Option<&Seen> {
+        let find = |(scope, key): (Scope, Key)| {
+            self.indexes[scope as usize].find(key).filter(|seen| seen.expires > now)
+        };
+        key.and_then(find).or_else(|| find((Scope::Echo, echo?)))
     }
 
     /// The latest message with this id or key, from whichever source.

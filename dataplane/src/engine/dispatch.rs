@@ -3,26 +3,21 @@
 use std::{cmp::Reverse, collections::BinaryHeap};
 
 use foldhash::HashMap;
-use turnout_model::{Capabilities, DestinationState, Facts, Target};
-use turnout_wire::{Address, Bytes, Code, Delivery, Fault, Priority, Text};
+use turnout_wire::{Address, Bytes, Delivery, Fault, Priority, Text};
 
 use super::{
     EFFORT, after,
     alarms::Alarm,
     backlog::Span,
-    between,
     command::ConsumerId,
     core::Core,
     dedup::{Scope, Seen},
+    desk::{self, HOLD_FOR_MISSING_ROUTE, MAX_LEASED_PER_LANE, Outlet, Standing},
     history::Note,
     windows::MINUTE,
 };
 use crate::store::{LaneId, Millis, Record, Result, Retry, Seq};
 
-/// How long a deleted Route's backlog waits for the Route to come back.
-const HOLD_FOR_MISSING_ROUTE: Millis = 10 * MINUTE;
-/// Bounds what a receiver that never settles can make the engine remember.
-const MAX_LEASED_PER_LANE: u64 = 65_536;
 /// Bounds how much one turn reads for one destination.
 const BYTES_PER_TURN: u64 = 4 << 20;
 
@@ -32,14 +27,6 @@ fn rank(span: &Span) -> Rank {
     (span.priority, span.seqs.start)
 }
 
-/// What a hand-over to one consumer from one lane has in common.
-struct Outlet<'a> {
-    target: &'a Target,
-    state: DestinationState,
-    capabilities: Capabilities,
-    last_source: Option<Address>,
-}
-
 impl Core {
     pub fn dispatch(&mut self) -> Result<()> {
         // Lanes compete if they share a destination, or a transport and so its credit and budget.
@@ -47,7 +34,7 @@ impl Core {
         for lane in std::mem::take(&mut self.woken) {
             if let Some(head) = self.head(lane)? {
                 let destination = &self.lanes[lane].key.destination;
-                let transport = self.config.transport(destination.protocol());
+                let transport = self.desk.config.transport(destination.protocol());
                 let contest =
                     transport.map_or_else(|| destination.clone().into(), |transport| transport.name.clone());
                 contests.entry(contest).or_default().push(Reverse((rank(&head), lane)));
@@ -82,7 +69,7 @@ impl Core {
         let Some(lane) = self.lanes.get(id).filter(|lane| lane.depth > lane.leased) else { return Ok(None) };
         let target = match &lane.target {
             Ok(target) => target,
-            Err(since) if self.now >= since + HOLD_FOR_MISSING_ROUTE => {
+            Err(since) if self.desk.now >= since + HOLD_FOR_MISSING_ROUTE => {
                 return self.first_in_line(id, Millis::MAX);
             }
             Err(since) => {
@@ -102,13 +89,14 @@ impl Core {
             None
         };
         let head = match blocker {
-            Some(retry) => self.if_due(&retry, self.now),
-            None => self.first_in_line(id, self.now)?,
+            Some(retry) => self.if_due(&retry, self.desk.now),
+            None => self.first_in_line(id, self.desk.now)?,
         };
         let Some(head) = head else { return Ok(None) };
         if let Some((window, 0)) = self.budget(&head) {
-            self.metrics.budget_deferred.inc();
-            let free = self.windows.next_release(&window, self.now).unwrap_or(self.now + MINUTE);
+            self.desk.metrics.budget_deferred.inc();
+            let free =
+                self.desk.windows.next_release(&window, self.desk.now).unwrap_or(self.desk.now + MINUTE);
             self.alarms.no_later(Alarm::Wake(id), free);
             return Ok(None);
         }
@@ -136,22 +124,13 @@ impl Core {
         Some(Span::retried(retry))
     }
 
-    /// An ordered lane has one delivery out at a time, since a second could arrive while the first fails.
-    /// A mailbox needs no such care: its deliveries never fail, and go back in order.
     fn lease_room(&self, lane: LaneId) -> u64 {
         let lane = &self.lanes[lane];
-        let one_at_a_time =
-            lane.target.as_ref().is_ok_and(|target| target.route.ordered) && !lane.is_mailbox();
-        if one_at_a_time { 1 } else { MAX_LEASED_PER_LANE }.saturating_sub(lane.leased)
+        lane.target.as_deref().map_or(MAX_LEASED_PER_LANE, desk::lease_limit).saturating_sub(lane.leased)
     }
 
-    /// The window that sending this span spends from, and the slots left in it.
     fn budget(&self, span: &Span) -> Option<(String, u64)> {
-        let transport = self.config.transport(self.lanes[span.lane].key.destination.protocol())?;
-        let limit = transport.messages_per_minute.filter(|_| span.priority != Priority::Emergency)?;
-        let window = format!("budget/{}", transport.name);
-        let left = u64::from(limit).saturating_sub(self.windows.used(&window, self.now));
-        Some((window, left))
+        self.desk.budget(&self.lanes[span.lane].key.destination, span.priority)
     }
 
     /// Sends, or ends, as much of the span as it may. Returns the effort that took.
@@ -160,14 +139,12 @@ impl Core {
         let (Ok(target), Some(id), true) = (
             self.lanes[span.lane].target.clone(),
             self.consumers.next_for(&key.destination),
-            span.expires > self.now,
+            span.expires > self.desk.now,
         ) else {
-            let fault = if span.expires <= self.now {
-                self.expiry_fault(&span)
+            let fault = if span.expires <= self.desk.now {
+                desk::expired(span.queued, span.expires)
             } else {
-                let cause =
-                    format!("Route {} was deleted or no longer goes to {}", key.route, key.destination);
-                Fault::new(Code::RouteConfigMissing, cause)
+                desk::route_missing(&key)
             };
             self.take(&span)?;
             self.bury(&span, &fault)?;
@@ -177,11 +154,11 @@ impl Core {
         let slots = budget.as_ref().map_or(u64::MAX, |(_, left)| *left).min(self.lease_room(span.lane));
         let mut span = span.split_front(slots.min(self.consumers.get(id).messages));
         let (state, capabilities) = (self.destination_state(span.lane), self.consumers.get(id).capabilities);
-        let mut outlet = Outlet { target: &target, state, capabilities, last_source: None };
+        let (outlet, mut last_source) = (Outlet { target: &target, state, capabilities }, None);
         let (mut sent, mut bytes, mut ended) = (0, 0, None);
         self.consumers.get(id).deliveries.reserve(span.len() as usize);
         for (seq, record) in self.records(&span)? {
-            match self.prepare(&span, seq, &record, &mut outlet)? {
+            match self.prepare(&span, seq, &record, &outlet, &mut last_source)? {
                 Ok(delivery) => {
                     let (consumer, size) = (self.consumers.get(id), delivery.message.size());
                     consumer.deliveries.push(delivery);
@@ -207,7 +184,7 @@ impl Core {
             spans.push(leased);
             self.consumers.rotate(id);
             if let Some((window, _)) = budget {
-                self.windows.spend(&window, MINUTE, sent, self.now);
+                self.desk.windows.spend(&window, MINUTE, sent, self.desk.now);
             }
         }
         if let Some(fault) = ended {
@@ -224,51 +201,30 @@ impl Core {
         span: &Span,
         seq: Seq,
         record: &Bytes,
-        outlet: &mut Outlet,
+        outlet: &Outlet,
+        last_source: &mut Option<Address>,
     ) -> Result<std::result::Result<Delivery, Fault>> {
-        let Some(Record { received, source, mut message }) =
-            self.read(seq, record, outlet.last_source.as_ref())?
-        else {
-            return Ok(Err(Fault::new(
-                Code::MessageDamaged,
-                "the stored message is missing or fails its checksum",
-            )));
+        let Some(Record { received, source, message }) = self.read(seq, record, last_source.as_ref())? else {
+            return Ok(Err(desk::damaged()));
         };
-        if outlet.last_source.as_ref() != Some(&source) {
-            outlet.last_source = Some(source.clone());
+        if last_source.as_ref() != Some(&source) {
+            *last_source = Some(source.clone());
         }
-        message.priority = span.priority;
-        let facts = Facts {
-            source: &source,
-            message: &message,
-            now_ms: self.now,
-            destination: outlet.state,
-            alias_key: &self.alias_key,
-        };
-        match outlet.target.egress(&facts, between(span.queued, self.now), outlet.capabilities) {
-            Err(fault) => return Ok(Err(fault)),
-            Ok(None) => {}
-            Ok(Some((altered, changes))) => {
-                message = altered;
-                self.metrics.count_changes(&changes);
+        let Span { priority, failed_attempts, queued, expires, .. } = *span;
+        let standing =
+            Standing { id: self.stamp.id(seq, received), priority, failed_attempts, queued, expires };
+        Ok(self.desk.prepare(outlet, standing, source, message).map(|(delivery, changes)| {
+            if let Some(changes) = changes {
                 self.history.note(&self.lanes[span.lane].key, seq..seq + 1, Note::Altered(changes));
                 if changes.tagged {
-                    let key = self.dedup.key(0, &message.body);
-                    self.remember(Scope::Echo, Seen { key, seq, received, expires: self.dedup_expiry() });
+                    let key = self.dedup.key(0, &delivery.message.body);
+                    self.remember(
+                        Scope::Echo,
+                        Seen { key, seq, received, expires: self.desk.dedup_expiry() },
+                    );
                 }
             }
-        }
-        message.id = message.id.or_else(|| Some(self.ids.id(seq, received)));
-        message.ttl = Some(between(self.now, span.expires));
-        message.hops = message.hops.saturating_add(1);
-        let (route, destination) = (outlet.target.route.name.clone(), outlet.target.destination.clone());
-        Ok(Ok(Delivery {
-            receipt: 0,
-            source,
-            route,
-            destination,
-            attempt: span.failed_attempts + 1,
-            message,
+            delivery
         }))
     }
 
@@ -284,7 +240,7 @@ impl Core {
         let first = self.leases.hand_over(id, consumer.owner.clone(), std::mem::take(&mut consumer.spans));
         deliveries.iter_mut().zip(first..).for_each(|(delivery, receipt)| delivery.receipt = receipt);
         if let Some(lease) = consumer.lease {
-            self.alarms.no_later(Alarm::LeaseEnds(first), after(self.now, lease));
+            self.alarms.no_later(Alarm::LeaseEnds(first), after(self.desk.now, lease));
         }
         // A consumer that is gone has an `Unsubscribe` on its way, which gives these back.
         let _ = consumer.sink.send(deliveries);

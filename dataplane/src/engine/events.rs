@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use jiff::Timestamp;
 use serde::Serialize;
-use turnout_wire::{Address, Message, Text, Uuid};
+use turnout_wire::{Address, Text, Uuid};
 
-use super::{core::Core, timestamp};
+use super::{core::Core, desk::Verdict};
 use crate::store::{LaneId, Result, Seq};
 
 #[derive(Debug, Clone, Serialize, utoipa::ToSchema)]
@@ -60,16 +60,20 @@ impl Event {
         }
     }
 
-    pub(super) fn ingress(
+    /// `ways` has the Route and destination of each verdict.
+    pub fn ingress<'a>(
         id: Uuid,
         source: &Address,
-        message: &Message,
-        routes: impl Iterator<Item = Text>,
+        sender: &str,
+        ways: impl Iterator<Item = (&'a Text, &'a Address)>,
+        verdicts: &[Verdict],
         ts: Timestamp,
     ) -> Self {
         let protocol = source.protocol().to_owned();
-        let sender_masked = format!("{protocol}:{}", masked(&message.sender));
-        Self::Ingress { id, protocol, sender_masked, routes: routes.collect(), ts }
+        let sender_masked = format!("{protocol}:{}", masked(sender));
+        let routed = ways.zip(verdicts).filter(|(_, verdict)| verdict.is_routed());
+        let routes = routed.map(|((route, _), _)| route.clone()).collect();
+        Self::Ingress { id, protocol, sender_masked, routes, ts }
     }
 }
 
@@ -81,26 +85,13 @@ fn masked(sender: &str) -> String {
 }
 
 impl Core {
-    pub fn announce(&self, event: impl FnOnce(Timestamp) -> Event) {
-        if self.events.receiver_count() > 0 {
-            let _ = self.events.send(event(timestamp(self.now)));
-        }
-    }
-
     pub fn announce_deliveries(&mut self, lane: LaneId, seqs: Range<Seq>, state: &'static str) -> Result<()> {
-        if self.events.receiver_count() == 0 {
+        if !self.desk.has_listeners() {
             return Ok(());
         }
         for seq in seqs {
-            let id = self.summary(seq)?.map_or(self.ids.id(seq, self.now), |summary| summary.id);
-            let key = &self.lanes[lane].key;
-            self.announce(|ts| Event::Delivery {
-                id,
-                route: key.route.clone(),
-                destination: key.destination.clone(),
-                state,
-                ts,
-            });
+            let id = self.summary(seq)?.map_or(self.stamp.id(seq, self.desk.now), |summary| summary.id);
+            self.desk.announce_delivery(id, &self.lanes[lane].key, state);
         }
         Ok(())
     }

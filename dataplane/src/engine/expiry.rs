@@ -1,16 +1,9 @@
 //! Noticing on time that a TTL has run out, whether or not anyone is receiving.
 
-use turnout_wire::{Code, Fault};
-
-use super::{EFFORT, alarms::Alarm, backlog::Span, between, core::Core};
+use super::{EFFORT, alarms::Alarm, backlog::Span, core::Core, desk::expired};
 use crate::store::{LaneId, Result, Segment};
 
 impl Core {
-    pub fn expiry_fault(&self, span: &Span) -> Fault {
-        let ttl = humantime::format_duration(between(span.queued, span.expires));
-        Fault::new(Code::TtlExpired, format!("not delivered within its TTL of {ttl}"))
-    }
-
     pub fn expire_in_memory(&mut self, id: LaneId) -> Result<()> {
         let Some(lane) = self.lanes.get(id) else { return Ok(()) };
         let waiting = lane.classes.iter().flat_map(|class| {
@@ -21,10 +14,10 @@ impl Core {
         });
         let mut effort = 0;
         for span in waiting.collect::<Vec<_>>() {
-            if span.expires <= self.now && effort < EFFORT {
+            if span.expires <= self.desk.now && effort < EFFORT {
                 effort += span.len();
                 self.take(&span)?;
-                self.bury(&span, &self.expiry_fault(&span))?;
+                self.bury(&span, &expired(span.queued, span.expires))?;
             } else {
                 self.alarms.no_later(Alarm::Expire(id), span.expires);
             }
@@ -36,17 +29,17 @@ impl Core {
     pub fn expire_stored(&mut self) -> Result<()> {
         let mut effort = 0;
         while let Some(retry) = self.store.first_retry_to_expire()? {
-            if retry.expires > self.now || effort >= EFFORT {
+            if retry.expires > self.desk.now || effort >= EFFORT {
                 self.alarms.no_later(Alarm::ExpireStored, retry.expires);
                 break;
             }
             self.lanes.stored(retry.lane)?;
             let span = Span::retried(&retry);
-            self.bury(&span, &self.expiry_fault(&span))?;
+            self.bury(&span, &expired(span.queued, span.expires))?;
             effort += 1;
         }
         while let Some((expires, segment)) = self.store.first_paged_to_expire()? {
-            if expires > self.now || effort >= EFFORT {
+            if expires > self.desk.now || effort >= EFFORT {
                 self.alarms.no_later(Alarm::ExpireStored, expires);
                 break;
             }
@@ -57,11 +50,11 @@ impl Core {
     }
 
     fn expire_paged(&mut self, mut segment: Segment) -> Result<u64> {
-        let due = segment.open.iter().filter(|(_, expires)| **expires <= self.now);
+        let due = segment.open.iter().filter(|(_, expires)| **expires <= self.desk.now);
         let due: Vec<_> = due.map(|(seqs, expires)| Span::fresh(&segment, seqs.clone(), *expires)).collect();
         let (mut count, mut bytes) = (0, 0);
         for span in due {
-            self.write_letters(&span, &self.expiry_fault(&span))?;
+            self.write_letters(&span, &expired(span.queued, span.expires))?;
             count += span.len();
             bytes += segment.close(span.seqs);
         }

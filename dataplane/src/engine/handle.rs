@@ -19,9 +19,7 @@ use turnout_wire::{Address, Code, Credit, Delivery, Fault, Message, Outcome, Set
 use super::{
     Command, Cursor, Entry, Event, Filter, Page, Publish, Replayed, Snapshot, Subscribe, Trace,
     command::{Admin, ConsumerId},
-    core::Core,
 };
-use crate::store;
 
 const EVENT_BACKLOG: usize = 4096;
 const PAUSE_WHEN_FULL: Duration = Duration::from_millis(500);
@@ -124,32 +122,27 @@ impl Engine {
         let _ = self.events.send(event);
     }
 
-    /// Runs `work` on the engine's thread, and answers once what it saw and did is on disk.
-    fn admin<T: Send + 'static, F: FnOnce(&mut Core) -> store::Result<T> + Send + 'static>(
+    fn admin<T, F: FnOnce(oneshot::Sender<T>) -> Admin>(
         &self,
-        work: F,
+        ask: F,
     ) -> impl Future<Output = Result<T, Fault>> + use<T, F> {
         let (done, reply) = oneshot::channel();
-        self.send(Command::Admin(Admin(Box::new(move |core| {
-            let result = work(core)?;
-            core.after_commit(done, result);
-            Ok(())
-        }))));
+        self.send(Command::Admin(ask(done)));
         answer(reply)
     }
 
     pub async fn snapshot(&self) -> Result<Snapshot, Fault> {
-        self.admin(Core::snapshot).await
+        self.admin(Admin::Snapshot).await
     }
 
     /// By the switch's id or the publisher's own key.
     pub async fn trace(&self, id: String) -> Result<Option<Trace>, Fault> {
-        self.admin(move |core| core.trace(&id)).await
+        self.admin(|done| Admin::Trace(id, done)).await
     }
 
     /// What would become of this message now. Nothing is queued.
     pub async fn explain(&self, source: Address, message: Message) -> Result<Explanation, Fault> {
-        self.admin(move |core| Ok(core.explain(&source, &message))).await
+        self.admin(|done| Admin::Explain(source, message.into(), done)).await
     }
 
     /// Up to `limit` deliveries, newest first. It takes many short turns, so a long search delays no message.
@@ -159,7 +152,7 @@ impl Engine {
             && page.entries.len() < limit
         {
             let (filter, wanted) = (filter.clone(), limit - page.entries.len());
-            let step = self.admin(move |core| core.list(&filter, from, wanted)).await?;
+            let step = self.admin(|done| Admin::List { filter, from, limit: wanted, done }).await?;
             page.entries.extend(step.entries);
             page.next = step.next;
         }
@@ -168,12 +161,12 @@ impl Engine {
 
     /// A dead letter, with its message unless that is damaged.
     pub async fn letter(&self, id: u64) -> Result<Option<(Entry, Option<Message>)>, Fault> {
-        self.admin(move |core| core.show_letter(id)).await
+        self.admin(|done| Admin::Letter(id, done)).await
     }
 
     /// The id of the newest dead letter, or 0.
     pub async fn newest_letter(&self) -> Result<u64, Fault> {
-        self.admin(|core| core.store.newest_letter()).await
+        self.admin(Admin::NewestLetter).await
     }
 
     /// A page to replay or purge in one turn, oldest first, and what is left of `ids`.
@@ -182,22 +175,22 @@ impl Engine {
         filter: Filter,
         ids: Range<u64>,
     ) -> Result<(Vec<Entry>, Range<u64>), Fault> {
-        self.admin(move |core| core.letters_in(&filter, ids)).await
+        self.admin(|done| Admin::LettersIn(filter, ids, done)).await
     }
 
     /// Queues dead letters again, in the order given. Give it a page of ids at a time.
     pub async fn replay(&self, letters: Vec<u64>) -> Result<Replayed, Fault> {
-        self.admin(move |core| core.replay(&letters)).await
+        self.admin(|done| Admin::Replay(letters, done)).await
     }
 
     /// Deletes dead letters, and returns how many there were. Give it a page of ids at a time.
     pub async fn purge(&self, letters: Vec<u64>) -> Result<u64, Fault> {
-        self.admin(move |core| core.purge(&letters)).await
+        self.admin(|done| Admin::Purge(letters, done)).await
     }
 
     /// The durable values whose keys start with `prefix`. Keys under `engine/` are the engine's own.
     pub async fn state_under(&self, prefix: String) -> Result<Vec<(String, Vec<u8>)>, Fault> {
-        self.admin(move |core| core.store.state_under(&prefix)).await
+        self.admin(|done| Admin::StateUnder(prefix, done)).await
     }
 
     /// Sets a durable value, or with `None` deletes it.
@@ -206,7 +199,7 @@ impl Engine {
         key: String,
         value: Option<Vec<u8>>,
     ) -> impl Future<Output = Result<(), Fault>> + use<> {
-        self.admin(move |core| core.store.set_state(&key, value.as_deref()))
+        self.admin(move |done| Admin::SetState(key, value, done))
     }
 }
 

@@ -11,7 +11,7 @@ const REMEMBERED: usize = 32_768;
 const MAX_KIND_BYTES: usize = 128;
 
 /// Consecutive messages that a trace would describe alike.
-pub(super) struct Arrival {
+pub struct Arrival {
     pub seqs: Range<Seq>,
     pub received: Millis,
     pub source: Address,
@@ -22,29 +22,44 @@ pub(super) struct Arrival {
     pub id: Option<Uuid>,
 }
 
+/// What is remembered of a message itself.
+#[derive(Clone, Copy)]
+pub struct About<'a> {
+    pub kind: &'a str,
+    pub size: u64,
+    pub created_at: Option<i64>,
+    pub id: Option<Uuid>,
+}
+
+impl<'a> About<'a> {
+    pub fn of(message: &'a Message) -> Self {
+        let kind = &message.kind[..message.kind.floor_char_boundary(MAX_KIND_BYTES)];
+        Self { kind, size: message.size() as u64, created_at: message.created_at, id: message.id }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Note {
+pub enum Note {
     Delivered { priority: Priority, attempts: u32, expires: Millis, at: Millis },
     Altered(Changes),
 }
 
-pub(super) struct Noted {
+pub struct Noted {
     pub lane: Arc<LaneKey>,
     pub seqs: Range<Seq>,
     pub note: Note,
 }
 
 #[derive(Default)]
-pub(super) struct History {
+pub struct History {
     arrivals: VecDeque<Arrival>,
     notes: VecDeque<Noted>,
     forgotten_notes: u64,
 }
 
 impl History {
-    pub fn arrived(&mut self, seq: Seq, received: Millis, source: &Address, message: &Message) {
-        let kind = &message.kind[..message.kind.floor_char_boundary(MAX_KIND_BYTES)];
-        let (size, created_at, id) = (message.size() as u64, message.created_at, message.id);
+    pub fn arrived(&mut self, seq: Seq, received: Millis, source: &Address, about: About) {
+        let About { kind, size, created_at, id } = about;
         // Not `==`: on AVX-512, a `memcmp` of empty text takes a slow path for its dangling pointer.
         let last = self.arrivals.back_mut().filter(|last| last.kind.bytes().eq(kind.bytes()));
         // Copied, since the message's own text would keep its whole frame in memory.

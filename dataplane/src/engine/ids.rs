@@ -18,49 +18,51 @@ fn fixed<const N: usize>(store: &Store, key: &'static str) -> Result<Option<[u8;
 }
 
 /// Made at first start, and kept with the queue.
-pub(super) struct Secrets {
+pub struct Secrets {
     pub alias_key: [u8; 32],
     pub dedup_key: [u8; 16],
     id_salt: [u8; 4],
 }
 
 impl Secrets {
+    pub const BYTES: usize = 52;
+
     pub fn load(store: &Store) -> Result<Self> {
-        let bytes: [u8; 52] = match fixed(store, SECRETS)? {
+        let bytes: [u8; Self::BYTES] = match fixed(store, SECRETS)? {
             Some(bytes) => bytes,
             None => {
-                let bytes = rand::random::<[u8; 52]>();
+                let bytes = rand::random::<[u8; Self::BYTES]>();
                 store.set_state(SECRETS, Some(&bytes))?;
                 bytes
             }
         };
-        Ok(Self {
+        Ok(Self::from_bytes(bytes))
+    }
+
+    pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
+        Self {
             alias_key: std::array::from_fn(|index| bytes[index]),
             dedup_key: std::array::from_fn(|index| bytes[32 + index]),
             id_salt: std::array::from_fn(|index| bytes[48 + index]),
-        })
+        }
     }
 }
 
-/// An id is a version 7 UUID: the arrival time, 26 bits that tell stores apart, and the message's
-/// number. So it takes no room in the store, and finding a message by its id needs no index.
+/// Gives each accepted message its number.
 pub(super) struct Ids {
     next: Seq,
     ceiling: Seq,
-    fixed_bits: u128,
 }
 
 impl Ids {
-    pub fn load(store: &Store, secrets: &Secrets) -> Result<Self> {
+    pub fn load(store: &Store) -> Result<Self> {
         let next = fixed(store, SEQ_CEILING)?.map(u64::from_be_bytes);
         // Missing at first start, and after damage, when it must still lie past every stored message.
         let next = match next {
             Some(next) => next,
             None => store.last_seq()?.map_or(1, |last| last + SEQ_BLOCK),
         };
-        let salt = u128::from(u32::from_be_bytes(secrets.id_salt));
-        let fixed_bits = (7 << 76) | ((salt & 0xfff) << 64) | (2 << 62) | ((salt >> 18) << 48);
-        let mut ids = Self { next, ceiling: next, fixed_bits };
+        let mut ids = Self { next, ceiling: next };
         ids.reserve(store)?;
         Ok(ids)
     }
@@ -76,6 +78,20 @@ impl Ids {
         }
         self.next += 1;
         Ok(self.next - 1)
+    }
+}
+
+/// An id is a version 7 UUID: the arrival time, 26 bits that tell stores apart, and the message's
+/// number. So it takes no room in the store, and finding a message by its id needs no index.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Stamp {
+    fixed_bits: u128,
+}
+
+impl Stamp {
+    pub fn new(secrets: &Secrets) -> Self {
+        let salt = u128::from(u32::from_be_bytes(secrets.id_salt));
+        Self { fixed_bits: (7 << 76) | ((salt & 0xfff) << 64) | (2 << 62) | ((salt >> 18) << 48) }
     }
 
     pub fn id(&self, seq: Seq, received: Millis) -> Uuid {

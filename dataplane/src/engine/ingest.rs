@@ -3,13 +3,9 @@
 use std::ops::Range;
 
 use foldhash::HashMap;
-use turnout_model::{DROPPED_HEADER, budget_note, oversize_note};
-use turnout_wire::{Address, Bytes, Code, Fault, Message, Priority};
+use turnout_wire::{Address, Bytes, Message, Priority};
 
-use super::{
-    admit::{Door, Verdict},
-    core::Core,
-};
+use super::{admit::Door, core::Core, desk::Verdict, history::About};
 use crate::store::{Detached, LaneId, Letter, Millis, Result, RunBuilder, Segment, Seq};
 
 const RUN_BYTES: usize = 256 * 1024;
@@ -44,50 +40,6 @@ impl Core {
         RECORD_OVERHEAD + source.as_str().len() + message.metadata_size() + message.size()
     }
 
-    /// Returns the content of each attachment that stays. One that does not fit refuses the message, or
-    /// becomes a note if the publisher cannot be told.
-    pub fn screen_attachments(
-        &self,
-        message: &mut Message,
-        can_be_told: bool,
-    ) -> Result<std::result::Result<Vec<Detached>, Fault>> {
-        let (settings, mut contents, mut notes) =
-            (&self.config.settings, Vec::<Detached>::new(), String::new());
-        let mut stored = self.store.attachment_bytes();
-        for attachment in std::mem::take(&mut message.attachments) {
-            let (name, size, limit) =
-                (&attachment.filename, attachment.data.len(), settings.max_attachment_bytes);
-            let content = Detached::new(attachment.data.clone());
-            let is_new = !contents.iter().any(|other| other.same_content(&content))
-                && !self.store.has_attachment(&content)?;
-            let (code, cause, note) = if let Err(fault) = settings.check_attachment(&attachment) {
-                (fault.code, fault.message, oversize_note(name, size, limit))
-            } else if let Some(budget) =
-                settings.attachment_budget.filter(|budget| is_new && stored + size as u64 > *budget)
-            {
-                let cause =
-                    format!("the attachment {name:?} does not fit the switch's budget of {budget} bytes");
-                (Code::StoreFull, cause, budget_note(name))
-            } else {
-                stored += if is_new { size as u64 } else { 0 };
-                message.attachments.push(attachment);
-                contents.push(content);
-                continue;
-            };
-            if can_be_told {
-                return Ok(Err(Fault::new(code, cause)));
-            }
-            self.metrics.attachments_removed.inc();
-            notes.push_str(&note);
-        }
-        if !notes.is_empty() {
-            message.headers.retain(|(name, _)| name != DROPPED_HEADER);
-            message.headers.truncate(Message::MAX_HEADERS - 1);
-            message.headers.push((DROPPED_HEADER.into(), notes.into()));
-        }
-        Ok(Ok(contents))
-    }
-
     /// Stores the message with all its deliveries, in the transaction that the turn will commit.
     pub fn ingest(
         &mut self,
@@ -96,7 +48,7 @@ impl Core {
         contents: &[Detached],
         verdicts: &[Verdict],
     ) -> Result<Seq> {
-        let (source, now) = (&door.publish.source, self.now);
+        let (source, now) = (&door.publish.source, self.desk.now);
         let size = Self::stored_size(source, message);
         let alone = !contents.is_empty();
         let fits = |run: &RunBuilder| {
@@ -107,7 +59,7 @@ impl Core {
         }
         let seq = self.ids.next_seq(&self.store)?;
         self.room.spend(size as u64);
-        self.history.arrived(seq, now, source, message);
+        self.history.arrived(seq, now, source, About::of(message));
         for (attachment, content) in message.attachments.iter_mut().zip(contents) {
             attachment.data = self.store.insert_attachment(seq, content)?;
         }
@@ -155,7 +107,7 @@ impl Core {
                 run,
                 lane,
                 priority,
-                queued: self.now,
+                queued: self.desk.now,
                 open: spans.into_iter().collect(),
                 count,
                 bytes,

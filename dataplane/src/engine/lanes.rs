@@ -14,7 +14,7 @@ use turnout_model::{Config, Target};
 use turnout_wire::{Code, Priority, Text};
 
 use super::RouteCounts;
-use crate::store::{LaneId, LaneKey, Millis, Result, Segment, Seq, Store, StoreError};
+use crate::store::{LaneId, LaneKey, Millis, Result, Segment, Seq, Store, StoreError, is_mailbox};
 
 /// Where a waiting message is stored, and when it expires.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,7 +57,7 @@ impl Lane {
     }
 
     pub fn is_mailbox(&self) -> bool {
-        self.key.destination.protocol() == "edri"
+        is_mailbox(&self.key.destination)
     }
 }
 
@@ -70,10 +70,6 @@ pub(super) struct Lanes {
     pub routes: HashMap<Text, Rc<RefCell<RouteCounts>>>,
     pub depth: u64,
     next_id: LaneId,
-}
-
-fn key_of(target: &Target) -> LaneKey {
-    LaneKey { route: target.route.name.clone(), destination: target.destination.clone(), copy: target.copy }
 }
 
 impl Lanes {
@@ -105,7 +101,7 @@ impl Lanes {
     }
 
     pub fn open(&mut self, store: &Store, target: &Arc<Target>) -> Result<LaneId> {
-        let key = key_of(target);
+        let key = LaneKey::of(target);
         if let Some(id) = self.by_key.get(&key) {
             return Ok(*id);
         }
@@ -116,7 +112,7 @@ impl Lanes {
     }
 
     pub fn find(&self, target: &Target) -> Option<LaneId> {
-        self.by_key.get(&key_of(target)).copied()
+        self.by_key.get(&LaneKey::of(target)).copied()
     }
 
     pub fn get(&self, id: LaneId) -> Option<&Lane> {

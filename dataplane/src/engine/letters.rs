@@ -1,15 +1,12 @@
 //! Dead letters: making, replaying and deleting them.
 
-use std::time::Duration;
-
-use turnout_model::Facts;
 use turnout_wire::{Bytes, Code, Fault};
 
 use super::{
     Replayed, State,
-    admit::{Verdict, Way},
     backlog::Span,
     core::Core,
+    desk::{self, Outlet, Tally},
 };
 use crate::store::{Letter, Record, Result, Retry, Seq, Summary};
 
@@ -21,11 +18,8 @@ impl Core {
     }
 
     pub fn write_letters(&mut self, span: &Span, fault: &Fault) -> Result<()> {
-        // Routers take a new id at every start, so what waited for a departed one is no use to anybody.
-        if self.lanes[span.lane].is_mailbox()
-            && matches!(fault.code, Code::TtlExpired | Code::RouteConfigMissing)
-        {
-            self.metrics.mailbox_expired.inc_by(span.len());
+        if desk::leaves_no_letter(&self.lanes[span.lane].key, fault.code) {
+            self.desk.metrics.mailbox_expired.inc_by(span.len());
             return Ok(());
         }
         let Span { lane, priority, failed_attempts: attempts, .. } = *span;
@@ -38,7 +32,7 @@ impl Core {
                 priority,
                 attempts,
                 fault: fault.clone(),
-                ended: self.now,
+                ended: self.desk.now,
             })?;
         }
         Ok(())
@@ -46,10 +40,14 @@ impl Core {
 
     pub fn summarize(&self, seq: Seq, record: &Bytes) -> Summary {
         let Some(record) = Record::decode(seq, record, None) else {
-            return Summary { id: self.ids.id(seq, self.now), received: self.now, ..Summary::default() };
+            return Summary {
+                id: self.stamp.id(seq, self.desk.now),
+                received: self.desk.now,
+                ..Summary::default()
+            };
         };
         Summary {
-            id: record.message.id.unwrap_or(self.ids.id(seq, record.received)),
+            id: record.message.id.unwrap_or(self.stamp.id(seq, record.received)),
             size: record.size(),
             source: record.source.into(),
             kind: record.message.kind,
@@ -63,12 +61,8 @@ impl Core {
 
     pub fn add_letter(&mut self, letter: Letter) -> Result<()> {
         let (lane, code) = (&mut self.lanes[letter.lane], letter.fault.code);
-        if code == Code::MessageDamaged {
-            self.metrics.store_damage.inc();
-            tracing::error!(route = %lane.key.route, cause = letter.fault.message, "the store is damaged");
-        }
+        self.desk.count_letter(&lane.key, &letter.fault);
         *lane.letters.entry(code).or_default() += 1;
-        self.metrics.count_dead_letter(code);
         self.store.insert_letter(&letter)?;
         self.announce_deliveries(letter.lane, letter.seq..letter.seq + 1, State::ended_by(code).as_str())
     }
@@ -107,7 +101,7 @@ impl Core {
                 Err(fault) => result.kept.push((id, fault)),
             }
         }
-        self.metrics.replayed.inc_by(result.replayed);
+        self.desk.metrics.replayed.inc_by(result.replayed);
         Ok(result)
     }
 
@@ -115,41 +109,22 @@ impl Core {
     fn second_chance(&mut self, letter: &Letter) -> Result<std::result::Result<Retry, Fault>> {
         let Letter { lane, seq, .. } = *letter;
         let Ok(target) = self.lanes.stored(lane)?.target.clone() else {
-            return Ok(Err(Fault::new(
-                Code::RouteConfigMissing,
-                "its Route is gone, or no longer has this destination",
-            )));
+            return Ok(Err(desk::route_missing(&self.lanes[lane].key)));
         };
         let stored = self.store.kept_record(seq)?;
         let record = self.read(seq, &stored, None)?.filter(|_| letter.fault.code != Code::MessageDamaged);
         let Some(Record { source, message, .. }) = record else {
-            return Ok(Err(Fault::new(Code::MessageDamaged, "the stored message is damaged")));
+            return Ok(Err(desk::damaged()));
         };
-        let way = Way { lane, target, connected: self.destination_state(lane).connected };
-        let (priority, expires) = match self.route(&way, &source, &message) {
-            Verdict::Queue { priority, expires } => (priority, expires),
-            Verdict::Dead { fault, .. } => return Ok(Err(fault)),
-            _ => return Ok(Err(Fault::new(Code::NoRoute, "its Route's `when` is false for it"))),
+        let capabilities = self.consumers.capabilities(&target.destination);
+        let outlet = Outlet { target: &target, state: self.destination_state(lane), capabilities };
+        let verdict = self.desk.route_again(&outlet, &source, &message);
+        let verdict = self.within_quota(&mut Tally::default(), &self.way(lane, target), verdict);
+        let (priority, expires) = match verdict.second_chance() {
+            Ok(queued) => queued,
+            Err(fault) => return Ok(Err(fault)),
         };
-        // Better kept, and reported, than queued only to be refused again at hand-over.
-        let destination = self.destination_state(lane);
-        let facts = Facts {
-            source: &source,
-            message: &message,
-            now_ms: self.now,
-            destination,
-            alias_key: &self.alias_key,
-        };
-        let capabilities = self.consumers.capabilities(&way.target.destination);
-        if way.target.hold.is_none()
-            && let Err(fault) = way.target.egress(&facts, Duration::ZERO, capabilities)
-        {
-            return Ok(Err(fault));
-        }
-        if let Some(fault) = self.over_quota(&way, priority, 0, 0) {
-            return Ok(Err(fault));
-        }
-        let (now, bytes, detail) = (self.now, stored.len() as u64, String::new());
+        let (now, bytes, detail) = (self.desk.now, stored.len() as u64, String::new());
         Ok(Ok(Retry {
             lane,
             seq,

@@ -5,6 +5,8 @@
 //! deliveries. So nothing is acknowledged or delivered before it is on disk, and one fsync serves all
 //! that arrived during the last one. The core is told the time, so tests run it on a fake clock.
 //!
+//! What does not depend on storage is decided at the `Desk`, which the replicated store uses too.
+//!
 //! Open deliveries wait in a `Lane` for each Route and destination, and move about as `Span`s of
 //! consecutive messages, which is why a batch costs little more than a message.
 
@@ -12,33 +14,35 @@ mod admit;
 mod alarms;
 mod backlog;
 mod command;
-mod consumers;
+pub mod consumers;
 mod core;
-mod dedup;
+pub mod dedup;
+pub mod desk;
 mod dispatch;
 mod events;
 mod expiry;
 mod handle;
-mod history;
-mod ids;
+pub mod history;
+pub mod ids;
 mod ingest;
 mod inspect;
 mod lanes;
 mod leases;
 mod letters;
-mod producers;
+pub mod listing;
+pub mod producers;
 mod report;
-mod room;
+pub mod room;
 mod settle;
 #[cfg(test)]
 mod tests;
 mod upkeep;
-mod windows;
+pub mod windows;
 mod worker;
 
 use std::time::Duration;
 
-pub use command::{Command, Producer, Publish, Selector, Subscribe};
+pub use command::{Admin, Command, ConsumerId, Producer, Publish, Selector, Subscribe};
 pub use events::Event;
 pub use handle::{Engine, Subscription};
 pub use report::{Cursor, Entry, Filter, LaneReport, Page, Replayed, RouteCounts, Snapshot, State, Trace};
@@ -50,13 +54,13 @@ use crate::store::Millis;
 pub const MAX_LEASE: Duration = Duration::from_hours(12);
 
 /// The most deliveries that one turn spends on one destination or one chore, so that none holds up the rest.
-const EFFORT: u64 = 1024;
+pub const EFFORT: u64 = 1024;
 
-fn after(start: Millis, duration: Duration) -> Millis {
+pub fn after(start: Millis, duration: Duration) -> Millis {
     start.saturating_add(duration.as_millis().try_into().unwrap_or(Millis::MAX))
 }
 
-fn between(earlier: Millis, later: Millis) -> Duration {
+pub fn between(earlier: Millis, later: Millis) -> Duration {
     Duration::from_millis(later.saturating_sub(earlier).try_into().unwrap_or(0))
 }
 

@@ -146,7 +146,7 @@ impl Filter {
 
 /// A place in a listing. The listing goes on with what sorts below it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Cursor(pub(super) u64, pub(super) u64);
+pub struct Cursor(pub u64, pub u64);
 
 impl Cursor {
     pub(super) const START: Self = Self(i64::MAX as u64 - 1, 0);

@@ -11,7 +11,7 @@ const SHED_ROUNDS: usize = 8;
 
 /// The last measurement, less what has been accepted since.
 #[derive(Default)]
-pub(super) struct Room {
+pub struct Room {
     space: Space,
     largest_backlog: u64,
     measured: Option<Millis>,
@@ -19,6 +19,10 @@ pub(super) struct Room {
 }
 
 impl Room {
+    pub fn new(space: Space, largest_backlog: u64) -> Self {
+        Self { space, largest_backlog, ..Self::default() }
+    }
+
     fn reserve(&self) -> u64 {
         self.space.reserve()
     }
@@ -28,7 +32,7 @@ impl Room {
         self.space.free >= 2 * (self.accepted + size) + reserves * self.reserve()
     }
 
-    fn is_ample(&self, size: u64) -> bool {
+    pub fn is_ample(&self, size: u64) -> bool {
         self.leaves(size, 3)
     }
 
@@ -49,13 +53,13 @@ impl Room {
 impl Core {
     /// Brings `room` up to date for a message of `size` bytes, shedding what may go if it is short.
     pub fn make_room(&mut self, size: u64) -> Result<()> {
-        let fresh = self.room.measured.is_some_and(|at| (at..at + MEASURE_EVERY).contains(&self.now));
+        let fresh = self.room.measured.is_some_and(|at| (at..at + MEASURE_EVERY).contains(&self.desk.now));
         if fresh && self.room.accepted < self.room.reserve() / 4 {
             return Ok(());
         }
         for _ in 0..SHED_ROUNDS {
-            let space = self.store.space(self.config.settings.storage_size)?;
-            self.room = Room { space, largest_backlog: 0, measured: Some(self.now), accepted: 0 };
+            let space = self.store.space(self.desk.config.settings.storage_size)?;
+            self.room = Room { space, largest_backlog: 0, measured: Some(self.desk.now), accepted: 0 };
             if self.room.is_ample(size + self.room.reserve() / 4) {
                 return Ok(());
             }
@@ -64,7 +68,7 @@ impl Core {
             if letters.is_empty() {
                 break;
             }
-            self.metrics.evicted("dead_letters").inc_by(letters.len() as u64);
+            self.desk.metrics.evicted("dead_letters").inc_by(letters.len() as u64);
             letters.iter().try_for_each(|letter| self.delete_letter(letter))?;
             self.room.measured = None;
         }

@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use turnout_wire::{Code, Fault, Settlement};
 
-use super::{State, after, backlog::Span, between, core::Core, history::Note};
+use super::{
+    State,
+    backlog::Span,
+    between,
+    core::Core,
+    desk::{LEASE_ENDED, clipped},
+    history::Note,
+};
 use crate::store::{Result, Retry};
-
-const MAX_DETAIL_BYTES: usize = 512;
-
-fn clipped(detail: &str) -> &str {
-    &detail[..detail.floor_char_boundary(MAX_DETAIL_BYTES)]
-}
 
 impl Core {
     pub fn settle(&mut self, span: Span, settlement: &Settlement) -> Result<()> {
@@ -23,45 +24,39 @@ impl Core {
             Settlement::Rejected { detail } => {
                 self.bury(&attempted, &Fault::new(Code::DestinationRefused, clipped(detail)))
             }
-            Settlement::Failed { detail, after } => {
-                self.fail(attempted, clipped(detail), |backoff| backoff.max(*after))
-            }
+            Settlement::Failed { detail, after } => self.fail(attempted, clipped(detail), Some(*after)),
         }
     }
 
-    /// The lease was wait enough, so what timed out comes back at once.
     pub fn time_out(&mut self, handover: u64) -> Result<()> {
         for mut span in self.leases.take_handover(handover, &mut self.alarms) {
             self.lanes[span.lane].leased -= span.len();
             span.failed_attempts += 1;
-            self.fail(span, "the lease ended before the receiver settled it", |_| Duration::ZERO)?;
+            self.fail(span, LEASE_ENDED, None)?;
         }
         Ok(())
     }
 
     fn deliver(&mut self, span: &Span) -> Result<()> {
-        let (lane, latency) = (&self.lanes[span.lane], between(span.queued, self.now).as_secs_f64());
+        let (lane, latency) = (&self.lanes[span.lane], between(span.queued, self.desk.now).as_secs_f64());
         lane.route.borrow_mut().delivered += span.len();
-        self.metrics.egress.inc_by(span.len());
+        self.desk.metrics.egress.inc_by(span.len());
         span.seqs.clone().for_each(|_| self.delivery_latency.observe(latency));
         let (priority, attempts) = (span.priority, span.failed_attempts + 1);
-        let note = Note::Delivered { priority, attempts, expires: span.expires, at: self.now };
+        let note = Note::Delivered { priority, attempts, expires: span.expires, at: self.desk.now };
         self.history.note(&lane.key, span.seqs.clone(), note);
         self.announce_deliveries(span.lane, span.seqs.clone(), State::Delivered.as_str())?;
         self.close(span)
     }
 
     /// `span` already counts the attempt that failed.
-    fn fail(&mut self, span: Span, detail: &str, wait: impl Fn(Duration) -> Duration) -> Result<()> {
-        let backoff = match &self.lanes[span.lane].target {
-            Ok(target) => target.route.retry.wait(span.failed_attempts, rand::random()),
-            Err(_) => Some(Duration::ZERO),
-        };
-        let Some(backoff) = backoff else {
-            return self.bury(&span, &Fault::new(Code::RetryExhausted, detail));
+    fn fail(&mut self, span: Span, detail: &str, at_least: Option<Duration>) -> Result<()> {
+        let target = self.lanes[span.lane].target.as_deref().ok();
+        let (due, updated) = match self.desk.next_attempt(target, span.failed_attempts, detail, at_least) {
+            Ok(due) => (Some(due), self.desk.now),
+            Err(exhausted) => return self.bury(&span, &exhausted),
         };
         let Span { lane, priority, failed_attempts: attempts, queued, expires, .. } = span;
-        let (due, updated) = (Some(after(self.now, wait(backoff))), self.now);
         for (seq, record) in self.records(&span)? {
             let (bytes, detail) = (record.len() as u64, detail.to_owned());
             let retry = Retry { lane, seq, priority, attempts, due, queued, updated, expires, bytes, detail };
@@ -72,7 +67,7 @@ impl Core {
                 self.update_retry(&retry)?;
             }
         }
-        self.metrics.retries.inc_by(span.len());
+        self.desk.metrics.retries.inc_by(span.len());
         self.announce_deliveries(lane, span.seqs.clone(), "retry")?;
         if span.run.is_some() { self.close(&span) } else { Ok(()) }
     }

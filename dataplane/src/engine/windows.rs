@@ -6,8 +6,8 @@ use foldhash::{HashMap, HashSet};
 
 use crate::store::{Millis, Result, Store};
 
-pub(super) const MINUTE: Millis = 60_000;
-pub(super) const HOUR: Millis = 60 * MINUTE;
+pub const MINUTE: Millis = 60_000;
+pub const HOUR: Millis = 60 * MINUTE;
 const PREFIX: &str = "engine/window/";
 /// Past this many, new senders share one window, so inventing names gains nothing.
 const MAX_WINDOWS: usize = 100_000;
@@ -32,7 +32,7 @@ impl Window {
 }
 
 #[derive(Default)]
-pub(super) struct Windows {
+pub struct Windows {
     by_name: HashMap<String, Window>,
     unsaved: HashSet<String>,
 }
@@ -72,6 +72,18 @@ impl Windows {
             _ => window.uses.push_back((now, amount)),
         }
         self.unsaved.insert(name.to_owned());
+    }
+
+    /// Takes back a recent `spend`.
+    pub fn refund(&mut self, name: &str, amount: u64) {
+        if let Some(last) = self.by_name.get_mut(name).and_then(|window| window.uses.back_mut()) {
+            last.1 = last.1.saturating_sub(amount);
+        }
+    }
+
+    /// For a store that does not keep the windows.
+    pub fn forget_changes(&mut self) {
+        self.unsaved.clear();
     }
 
     pub fn rewind(&mut self, now: Millis) {

@@ -13,17 +13,13 @@ type Hash = [u8; 32];
 
 /// The content of one attachment.
 pub struct Detached {
-    hash: Hash,
-    data: Bytes,
+    pub hash: Hash,
+    pub data: Bytes,
 }
 
 impl Detached {
     pub fn new(data: Bytes) -> Self {
         Self { hash: Sha256::digest(&data).into(), data }
-    }
-
-    pub fn same_content(&self, other: &Self) -> bool {
-        self.hash == other.hash
     }
 }
 

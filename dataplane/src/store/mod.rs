@@ -22,7 +22,7 @@ pub use open::{DATABASE, DataDir, backup};
 pub use record::{Record, Run, RunBuilder};
 pub use retries::Retry;
 use rusqlite::{Connection, OptionalExtension, Params, Row, types::Type};
-pub use segments::{LaneKey, Segment};
+pub use segments::{LaneKey, Segment, is_mailbox};
 pub use space::Space;
 use turnout_wire::Priority;
 

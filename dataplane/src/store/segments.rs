@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytes::{BufMut, Bytes};
 use rangemap::RangeMap;
 use rusqlite::{Row, params};
+use turnout_model::Target;
 use turnout_wire::{
     Address, Priority, Text,
     codec::{Put, Reader},
@@ -24,7 +25,16 @@ pub struct LaneKey {
     pub copy: u8,
 }
 
+/// Whether it is the mailbox of an EDRI router.
+pub fn is_mailbox(destination: &Address) -> bool {
+    destination.as_str().starts_with("edri:")
+}
+
 impl LaneKey {
+    pub fn of(target: &Target) -> Self {
+        Self { route: target.route.name.clone(), destination: target.destination.clone(), copy: target.copy }
+    }
+
     fn checksum(&self, id: LaneId) -> u32 {
         checksum(format!("{}\n{}\n{}", self.route, self.destination, self.copy).as_bytes(), id)
     }

@@ -267,7 +267,7 @@ fn an_attachment_that_does_not_fit_refuses_the_message_or_leaves_a_note() {
 #[test]
 fn a_discard_is_announced() {
     let mut rig = Rig::new(&plain(""));
-    let mut events = rig.core().events.subscribe();
+    let mut events = rig.core().desk.events.subscribe();
     rig.publish("app:nowhere", text("x"));
     assert_eq!(serde_json::to_value(events.try_recv().unwrap()).unwrap()["reason"], "NO_ROUTE");
 }

@@ -97,7 +97,7 @@ impl Rig {
             Self { core: None, config: None, now: 1_800_000_000_000, metrics, receivers: 0, lock, dir };
         rig.crash();
         rig.configure(manifests);
-        assert_eq!(rig.core().config.problems(), []);
+        assert_eq!(rig.core().desk.config.problems(), []);
         rig
     }
 
