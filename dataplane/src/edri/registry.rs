@@ -235,9 +235,9 @@ mod tests {
     fn an_id_is_its_owners_until_it_expires() {
         let mut registry = Registry::default();
         let (line, _) = join(&mut registry, "a", 1).unwrap();
-        assert_eq!(registry.expire(Millis::MAX), []);
+        assert!(registry.expire(Millis::MAX).is_empty());
         assert!(registry.leave(id(1), &line, 5));
-        assert_eq!(registry.expire(4), []);
+        assert!(registry.expire(4).is_empty());
         assert_eq!(join(&mut registry, "b", 1).err(), Some(Refusal::Taken("a".into())));
         assert_eq!(registry.expire(5), [id(1)]);
         assert!(join(&mut registry, "b", 1).is_ok());
