@@ -113,16 +113,23 @@ impl Core {
 
     pub fn turn(&mut self, now: Millis, commands: impl IntoIterator<Item = Command>) -> Result<()> {
         self.set_clock(now)?;
+        // Receivers go first, so that they work on what is already stored while the commit waits for the disk.
+        let mut publishes = Vec::new();
         for command in commands {
-            self.obey(command)?;
-        }
-        if !self.answers.is_empty() {
-            self.commit()?;
+            match command {
+                Command::Publish(..) => publishes.push(command),
+                _ => self.obey(command)?,
+            }
         }
         for alarm in self.alarms.take_due(now) {
             self.ring(alarm)?;
         }
         self.dispatch()?;
+        publishes.into_iter().try_for_each(|publish| self.obey(publish))?;
+        if !self.answers.is_empty() {
+            self.commit()?;
+            self.dispatch()?;
+        }
         for consumer in self.finishing.drain(..) {
             self.consumers.remove(consumer);
         }

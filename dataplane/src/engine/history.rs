@@ -60,20 +60,15 @@ pub struct History {
 impl History {
     pub fn arrived(&mut self, seq: Seq, received: Millis, source: &Address, about: About) {
         let About { kind, size, created_at, id } = about;
-        // Not `==`: on AVX-512, a `memcmp` of empty text takes a slow path for its dangling pointer.
-        let last = self.arrivals.back_mut().filter(|last| last.kind.bytes().eq(kind.bytes()));
-        // Copied, since the message's own text would keep its whole frame in memory.
-        let kind = match last {
-            None => Text::from(kind),
-            Some(last)
-                if (last.seqs.end, last.received, last.size, last.created_at, last.id, &last.source)
-                    == (seq, received, size, created_at, id, source) =>
-            {
-                last.seqs.end += 1;
-                return;
-            }
-            Some(last) => last.kind.clone(),
-        };
+        if let Some(last) = self.arrivals.back_mut()
+            && (last.seqs.end, last.received, last.size, last.created_at, last.id)
+                == (seq, received, size, created_at, id)
+            && (&last.source, &*last.kind) == (source, kind)
+        {
+            last.seqs.end += 1;
+            return;
+        }
+        let kind = Text::from(kind);
         if self.arrivals.len() == REMEMBERED {
             self.arrivals.pop_front();
         }

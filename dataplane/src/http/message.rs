@@ -45,7 +45,7 @@ pub struct JsonMessage {
     attachments: Vec<JsonAttachment>,
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
-    body: Option<Text>,
+    body: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     body_base64: Option<Base64>,
 }
@@ -117,7 +117,7 @@ pub fn entries_up_to<'de, A: de::MapAccess<'de>, K: Deserialize<'de>, V: Deseria
 impl From<Message> for JsonMessage {
     fn from(message: Message) -> Self {
         let Message { key, kind, sender, content_type, priority, hops, headers, .. } = message;
-        let body = Text::try_from(message.body.clone()).ok();
+        let body = str::from_utf8(&message.body).ok().map(str::to_owned);
         let attachments = message.attachments.into_iter().map(|Attachment { filename, mime, data }| {
             JsonAttachment { filename, mime, data_base64: Base64(data) }
         });
@@ -163,9 +163,7 @@ impl TryFrom<JsonMessage> for Message {
             attachments: attachments.collect(),
             body: match (json.body, json.body_base64) {
                 (Some(_), Some(_)) => return Err(bad_request("a message has both body and bodyBase64")),
-                (text, binary) => {
-                    text.map(Text::into_bytes).or(binary.map(|binary| binary.0)).unwrap_or_default()
-                }
+                (text, binary) => text.map(Bytes::from).or(binary.map(|binary| binary.0)).unwrap_or_default(),
             },
         })
     }

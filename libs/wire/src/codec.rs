@@ -43,7 +43,7 @@ pub trait Put: BufMut {
 
 impl<B: BufMut> Put for B {}
 
-/// Reads fields from the front of a buffer. What it returns shares that buffer.
+/// Reads fields from the front of a buffer. The bytes that it returns share that buffer.
 pub struct Reader<'a> {
     buffer: &'a Bytes,
     rest: &'a [u8],
@@ -120,12 +120,11 @@ impl<'a> Reader<'a> {
 
     #[inline]
     pub fn text(&mut self) -> Result<Text, DecodeError> {
-        self.bytes()?.try_into().map_err(|_| DecodeError::Invalid("UTF-8"))
+        str::from_utf8(self.slice()?).map(Text::new).map_err(|_| DecodeError::Invalid("UTF-8"))
     }
 
-    /// Copied, since an address is often kept long after the buffer it came in.
     pub fn address(&mut self) -> Result<Address, DecodeError> {
-        Ok(str::from_utf8(self.slice()?).map_err(|_| DecodeError::Invalid("UTF-8"))?.parse()?)
+        Ok(self.text()?.try_into()?)
     }
 
     #[inline]

@@ -25,5 +25,5 @@ pub use message::{Attachment, Message, Priority};
 pub use outcome::{Outcome, Refusal};
 pub use uuid::Uuid;
 
-/// UTF-8 text that shares the buffer it was read from, so cloning it copies nothing.
-pub type Text = bytestring::ByteString;
+/// Text that is cheap to clone. Most names fit inside it, and so cost no allocation or reference count.
+pub type Text = smol_str::SmolStr;

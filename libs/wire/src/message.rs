@@ -199,7 +199,7 @@ impl Message {
             return Err(DecodeError::Invalid("set of message fields"));
         }
         let has = |field| fields & field != 0;
-        let text = |field, reader: &mut Reader| if has(field) { reader.text() } else { Ok(Text::new()) };
+        let text = |field, reader: &mut Reader| if has(field) { reader.text() } else { Ok(Text::default()) };
         let mut message = Self {
             id: has(ID).then(|| reader.uuid()).transpose()?,
             key: text(KEY, reader)?,

@@ -21,11 +21,11 @@ pub(super) fn inbound(plugin: &str, frame: Inbound) -> Result<(Address, Message)
         kind,
         sender,
         attachments,
-        content_type: Text::from_static("text/plain; charset=utf-8"),
+        content_type: Text::new_static("text/plain; charset=utf-8"),
         priority: priority.and_then(|name| name.parse().ok()).unwrap_or_default(),
         // The sender's clock is no reason to lose a message.
         created_at: created_at.and_then(|time| time.as_nanosecond().try_into().ok()),
-        ..Message::new(body.into_bytes())
+        ..Message::new(Bytes::from_owner(body))
     };
     Ok((Address::new(plugin, &endpoint)?, message))
 }
@@ -36,8 +36,10 @@ pub(super) fn outbound(corr: i64, delivery: Delivery) -> Result<Bytes, String> {
     let send = Outbound {
         corr,
         endpoint: delivery.destination.endpoint().into(),
-        kind: if kind.is_empty() { Text::from_static("text") } else { kind },
-        body: body.try_into().or(Err("a plugin takes only text, and the body is not UTF-8"))?,
+        kind: if kind.is_empty() { Text::new_static("text") } else { kind },
+        body: str::from_utf8(&body)
+            .map(Text::new)
+            .or(Err("a plugin takes only text, and the body is not UTF-8"))?,
         attachments,
     };
     Frame::Send(send).encode().map_err(|error| error.to_string())

@@ -41,10 +41,7 @@ impl Parser<'_> {
             Type::Simple => decoder.skip().map(|()| Item::Other)?,
             Type::Bool => Item::Bool(decoder.bool()?),
             Type::F16 | Type::F32 | Type::F64 => Item::Float(decoder.f64()?),
-            Type::String => {
-                let shared = input.slice_ref(decoder.str()?.as_bytes());
-                Item::Text(shared.try_into().expect("the decoder has checked that it is UTF-8"))
-            }
+            Type::String => Item::Text(decoder.str()?.into()),
             Type::StringIndef => Item::Text(decoder.str_iter()?.collect::<Result<String, _>>()?.into()),
             Type::Bytes => Item::Bytes(input.slice_ref(decoder.bytes()?)),
             Type::BytesIndef => {
@@ -92,7 +89,7 @@ impl Parser<'_> {
 }
 
 impl Item {
-    /// Text and bytes share `input`.
+    /// Bytes share `input`.
     pub fn parse(input: &Bytes) -> Result<Self, FrameError> {
         let mut parser = Parser { input, decoder: Decoder::new(input), items_left: MAX_ITEMS };
         let item = parser.item(0)?;
@@ -212,7 +209,7 @@ impl Field for Text {
         let wrong = FrameError::WrongType(name, "UTF-8 text");
         match item {
             Item::Text(text) => Ok(text.clone()),
-            Item::Bytes(bytes) => bytes.clone().try_into().or(Err(wrong)),
+            Item::Bytes(bytes) => str::from_utf8(bytes).map(Text::new).or(Err(wrong)),
             _ => Err(wrong),
         }
     }
@@ -226,7 +223,7 @@ impl Field for Bytes {
     fn read(item: &Item, name: &'static str) -> Result<Self, FrameError> {
         match item {
             Item::Bytes(bytes) => Ok(bytes.clone()),
-            Item::Text(text) => Ok(text.clone().into_bytes()),
+            Item::Text(text) => Ok(Bytes::from_owner(text.clone())),
             Item::Array(_) => Vec::<u8>::read(item, name).map(Self::from),
             _ => Err(FrameError::WrongType(name, "a byte string")),
         }
