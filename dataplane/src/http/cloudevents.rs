@@ -141,7 +141,7 @@ impl<'de> Deserialize<'de> for JsonEvent {
 impl JsonEvent {
     /// `request` is what the request's headers said, which holds for every event in it.
     pub fn into_message(self, request: &Message) -> Result<Message, Fault> {
-        let mut message = Message { content_type: Text::new(), ..request.clone() };
+        let mut message = Message { content_type: Text::default(), ..request.clone() };
         let (mut data, mut binary) = (None, None);
         for (name, value) in self.0 {
             match name.as_str() {
