@@ -4,94 +4,139 @@ use std::{
     fs::{self, File},
     net::{Ipv4Addr, SocketAddr, TcpListener},
     path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
+    process::{Child, Command, Output, Stdio},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
-use serde::Serialize;
-use turnout_workload::{Consumer, Publisher, Report, Work};
+use anyhow::{Context, Result, bail, ensure};
 
-const START_TIMEOUT: Duration = Duration::from_secs(30);
+use crate::site::Site;
+
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// `USER_HZ`, the unit of the times in /proc.
 const TICKS_PER_SECOND: f64 = 100.0;
 
-#[derive(Debug, Clone, Serialize)]
-pub struct Sample {
-    #[serde(flatten)]
-    pub report: Report,
-    pub server_cpu_seconds: f64,
-    pub client_cpu_seconds: f64,
-    pub server_peak_bytes: u64,
-}
-
 /// Killed when dropped.
 pub struct Server {
+    command: Command,
     child: Child,
     log: PathBuf,
 }
 
 impl Server {
-    pub fn start(command: &mut Command, directory: &Path) -> Result<Self> {
-        let log = directory.join("server.log");
+    /// What it prints goes to `NAME.log`.
+    pub fn start(site: &Site, name: &str, mut command: Command) -> Result<Self> {
+        let log = site.path(&format!("{name}.log"));
         let output = File::create(&log)?;
         let child = command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn();
-        Ok(Self {
-            child: child.with_context(|| format!("cannot run {}", command.get_program().display()))?,
-            log,
-        })
+        let child = child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        Ok(Self { command, child, log })
+    }
+
+    pub fn kill(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).ok();
+    }
+
+    pub fn start_again(&mut self) -> Result<()> {
+        self.child = self.command.spawn()?;
+        Ok(())
     }
 
     /// Tries `connect` until the server is ready for it.
-    pub async fn ready<T>(&mut self, connect: impl AsyncFn() -> Result<T>) -> Result<T> {
+    pub async fn ready<T>(&mut self, mut connect: impl AsyncFnMut() -> Result<T>) -> Result<T> {
         let start = Instant::now();
         loop {
             match connect().await {
                 Ok(connected) => return Ok(connected),
                 Err(error) if self.child.try_wait()?.is_some() || start.elapsed() > START_TIMEOUT => {
-                    bail!("the server did not start: {error:#}\n{}", fs::read_to_string(&self.log)?)
+                    bail!("the server is not ready: {error:#}\n{}", fs::read_to_string(&self.log)?)
                 }
-                Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
+                Err(_) => tokio::time::sleep(Duration::from_millis(5)).await,
             }
         }
     }
 
-    pub async fn measure(
-        self,
-        work: Work,
-        publisher: impl Publisher,
-        consumer: impl Consumer,
-    ) -> Result<Sample> {
-        let (server, client) = (self.child.id(), std::process::id());
-        let (server_before, client_before) = (cpu_seconds(server)?, cpu_seconds(client)?);
-        let report = turnout_workload::run(work, publisher, consumer, |_| {}).await?;
-        let peak = field(&format!("/proc/{server}/status"), "VmHWM")?;
-        Ok(Sample {
-            report,
-            server_cpu_seconds: cpu_seconds(server)? - server_before,
-            client_cpu_seconds: cpu_seconds(client)? - client_before,
-            server_peak_bytes: peak.trim_end_matches(" kB").parse::<u64>()? * 1024,
+    /// Waits until it has printed `words` that many times.
+    pub async fn logged(&mut self, words: &str, times: usize) -> Result<()> {
+        let log = self.log.clone();
+        self.ready(async || {
+            ensure!(fs::read_to_string(&log)?.matches(words).count() >= times, "it has not logged {words:?}");
+            Ok(())
         })
+        .await
+    }
+
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        cpu_seconds(self.child.id())
+    }
+
+    pub fn resident_mib(&self) -> Result<f64> {
+        self.memory("VmRSS")
+    }
+
+    pub fn peak_mib(&self) -> Result<f64> {
+        self.memory("VmHWM")
+    }
+
+    fn memory(&self, name: &str) -> Result<f64> {
+        let kibibytes = field(&format!("/proc/{}/status", self.child.id()), name)?;
+        Ok(kibibytes.trim_end_matches(" kB").parse::<f64>()? / 1024.0)
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.child.kill().and_then(|()| self.child.wait()).ok();
+        self.kill();
     }
 }
 
-pub fn free_address() -> Result<SocketAddr> {
-    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?)
+/// Without the caller's settings, which would point it at a real switch or change its defaults.
+pub fn command(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in std::env::vars_os() {
+        if name.to_str().is_some_and(|name| name.starts_with("TURNOUT_") || name.starts_with("EDRI_")) {
+            command.env_remove(name);
+        }
+    }
+    command
 }
 
-/// The first words that a program prints for `--version`.
-pub fn version(program: &Path) -> Result<String> {
-    let output = Command::new(program).arg("--version").output();
-    let output =
-        output.with_context(|| format!("cannot run {}: install it, or give its path", program.display()))?;
-    let text = String::from_utf8_lossy(&output.stdout);
-    Ok(text.split_whitespace().take(3).collect::<Vec<_>>().join(" "))
+pub fn free_address() -> Result<SocketAddr> {
+    free_addresses().map(|[address]| address)
+}
+
+/// All are held until the last is found, so no two are the same.
+pub fn free_addresses<const N: usize>() -> Result<[SocketAddr; N]> {
+    let (mut addresses, mut held) = ([SocketAddr::from((Ipv4Addr::LOCALHOST, 0)); N], Vec::new());
+    for address in &mut addresses {
+        *address = held.push_mut(TcpListener::bind(*address)?).local_addr()?;
+    }
+    Ok(addresses)
+}
+
+async fn run_to_end(program: &Path, arguments: &[&str]) -> Result<Output> {
+    let (mut command, program) = (tokio::process::Command::from(command(program)), program.display());
+    let output = command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).output().await;
+    output.with_context(|| format!("cannot run {program}: install it, or give its path"))
+}
+
+/// What a program prints, if it succeeds.
+pub async fn output(program: &Path, arguments: &[&str]) -> Result<String> {
+    let Output { status, stdout, stderr } = run_to_end(program, arguments).await?;
+    ensure!(status.success(), "{} failed: {}", program.display(), String::from_utf8_lossy(&stderr));
+    Ok(String::from_utf8(stdout)?)
+}
+
+/// The first words that a program prints, whatever its status: Mosquitto tells its version only as it fails.
+pub async fn version(program: &Path, arguments: &[&str]) -> Result<String> {
+    let Output { stdout, stderr, .. } = run_to_end(program, arguments).await?;
+    ensure!(
+        !stdout.is_empty(),
+        "{} told no version: {}",
+        program.display(),
+        String::from_utf8_lossy(&stderr)
+    );
+    Ok(String::from_utf8_lossy(&stdout).split_whitespace().take(3).collect::<Vec<_>>().join(" "))
 }
 
 pub fn machine() -> Result<String> {
@@ -101,7 +146,7 @@ pub fn machine() -> Result<String> {
 }
 
 /// User and system time, over all threads.
-fn cpu_seconds(process: u32) -> Result<f64> {
+pub fn cpu_seconds(process: u32) -> Result<f64> {
     let stat = fs::read_to_string(format!("/proc/{process}/stat"))?;
     let (_, after_name) = stat.rsplit_once(") ").context("unknown format in /proc")?;
     let ticks: Result<f64, _> = after_name.split(' ').skip(11).take(2).map(str::parse::<f64>).sum();

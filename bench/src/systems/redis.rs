@@ -1,23 +1,25 @@
 //! Redis Streams with the append-only file, set up for speed: pipelined commands, one `XACK` for
 //! each batch, no snapshots or rewrites, and nothing deleted during the run.
 
-use std::{path::Path, process::Command};
-
 use anyhow::{Result, bail};
 use bytes::Bytes;
 use redis::{AsyncConnectionConfig, Client, Pipeline, Value, aio::MultiplexedConnection};
-use turnout_workload::{Consumer, Publisher, Work};
+use turnout_workload::{Consumer, Group, Publisher, Work};
 
-use crate::process::{Sample, Server, free_address};
+use crate::{
+    process::{Server, command, free_address},
+    sample::{Sample, flow},
+    site::Site,
+};
 
 const NAME: &str = "bench";
 
-pub async fn measure(program: &Path, directory: &Path, work: Work, fsync: &str) -> Result<Sample> {
-    let address = free_address()?;
-    let mut command = Command::new(program);
+pub async fn measure(site: &Site, work: Work, fsync: &str) -> Result<Sample> {
+    let (address, mut command) = (free_address()?, command(&site.programs.redis_server));
     command.args(["--bind", "127.0.0.1", "--port", &address.port().to_string(), "--save", ""]);
     command.args(["--appendonly", "yes", "--appendfsync", fsync, "--auto-aof-rewrite-percentage", "0"]);
-    let mut server = Server::start(command.arg("--dir").arg(directory), directory)?;
+    command.arg("--dir").arg(site.path(""));
+    let mut server = Server::start(site, "redis", command)?;
     let (client, config) = (
         Client::open(format!("redis://{address}"))?,
         AsyncConnectionConfig::new().set_response_timeout(None),
@@ -26,7 +28,7 @@ pub async fn measure(program: &Path, directory: &Path, work: Work, fsync: &str) 
     let (publishing, mut consuming) = (server.ready(connect).await?, connect().await?);
     redis::cmd("XGROUP").arg(&["CREATE", NAME, NAME, "$", "MKSTREAM"]).exec_async(&mut consuming).await?;
     let receiver = Receiver { connection: consuming, count: work.prefetch(), commands: Pipeline::new() };
-    server.measure(work, Sender(publishing), receiver).await
+    flow(&server, None, work, vec![Group::pair(Sender(publishing), receiver)]).await
 }
 
 struct Sender(MultiplexedConnection);

@@ -1,54 +1,69 @@
-//! Turnout as users run it: authenticated, checksummed, and synced before every acknowledgement.
-
-use std::{fs, path::Path, process::Command};
+//! Flows between Turnout's own clients.
 
 use anyhow::Result;
-use turnout_client::{Authority, Options};
+use serde_json::json;
+use turnout_client::wire::Message;
 use turnout_workload::{
-    Work,
-    turnout::{DESTINATION, SOURCE, connect},
+    Group, Work,
+    turnout::{DESTINATION, SOURCE},
 };
 
-use crate::process::{Sample, Server, free_address};
+use super::{
+    Shape, id_of,
+    manifests::{main_route, other_routes, resource},
+    switch::{Security, Switch, token},
+};
+use crate::{
+    drivers::http::{self, Form},
+    sample::{Sample, flow},
+    site::Site,
+};
 
-pub async fn measure(program: &Path, directory: &Path, work: Work, tls: bool) -> Result<Sample> {
-    let (key, address) = (hex::encode(rand::random::<[u8; 32]>()), free_address()?);
-    fs::write(directory.join("bench.yaml"), manifests(&key))?;
-    let mut command = Command::new(std::path::absolute(program)?);
-    command.current_dir(directory).args(["serve", "-f", "bench.yaml", "--data-dir", "data"]);
-    command.args(["--link-port", &address.port().to_string()]);
-    // Any free ones, so that a switch that is already running is no obstacle.
-    command.envs(["HTTP", "STATUS", "EDRI", "EDRI_OTHER"].map(|port| (format!("TURNOUT_{port}_PORT"), "0")));
-    let mut options = Options { key: Some(key.into()), ..Options::new(address.to_string()) };
-    if tls {
-        let issued = rcgen::generate_simple_self_signed([address.ip().to_string()])?;
-        fs::write(directory.join("tls.crt"), issued.cert.pem())?;
-        fs::write(directory.join("tls.key"), issued.signing_key.serialize_pem())?;
-        command.args(["--tls-cert", "tls.crt", "--tls-key", "tls.key"]);
-        options.authority = Some(Authority::from_pem(issued.cert.pem().as_bytes())?);
+pub async fn link(site: &Site, work: Work, shape: Shape, security: Security) -> Result<Sample> {
+    let source = |group| format!("app:bench/in-{group}");
+    let destinations =
+        |group| Vec::from_iter((0..shape.fan_out).map(|copy| format!("app:bench/out-{group}-{copy}")));
+    let routes = (0..shape.groups).map(|group| {
+        let spec = json!({"sources": [source(group)], "destinations": destinations(group)});
+        resource("Route", &format!("bench-{group}"), spec)
+    });
+    let switch = Switch::start(site, &routes.collect::<Vec<_>>(), security).await?;
+    let mut groups = Vec::new();
+    for group in 0..shape.groups {
+        let mut consumers = Vec::new();
+        for destination in destinations(group) {
+            consumers.push(switch.receiver(&destination, work).await?);
+        }
+        groups.push(Group { publishers: vec![switch.sender(&source(group)).await?], consumers });
     }
-    let mut server = Server::start(&mut command, directory)?;
-    let (publisher, consumer) = server.ready(async || connect(options.clone(), work).await).await?;
-    server.measure(work, publisher, consumer).await
+    flow(&switch.server, None, work, groups).await
 }
 
-fn manifests(key: &str) -> String {
-    format!(
-        r#"
-apiVersion: turnout.dev/v1alpha1
-kind: Route
-metadata: {{name: bench}}
-spec: {{sources: ["{SOURCE}"], destinations: ["{DESTINATION}"]}}
----
-apiVersion: turnout.dev/v1alpha1
-kind: SwitchSecret
-metadata: {{name: bench}}
-spec: {{endpoints: ["{SOURCE}", "{DESTINATION}"], existingSecret: {{name: bench}}}}
----
-apiVersion: v1
-kind: Secret
-metadata: {{name: bench}}
-stringData: {{keys: "{key}"}}
-"#
-    )
+/// With an id on every message, a `when`, a Policy and 1,000 Routes.
+pub async fn routed(site: &Site, work: Work) -> Result<Sample> {
+    let mut route = main_route();
+    route["spec"]["when"] = r#"kind == "order" && size < 65536"#.into();
+    let rules = json!({"match": {"destinationProtocol": ["app"]}, "rules": {"maxPayload": 4096, "dropKinds": ["location"]}});
+    let resources = [vec![route, resource("Policy", "bench", rules)], other_routes(site.count(999))].concat();
+    let switch = Switch::start(site, &resources, Security::Plain).await?;
+    let mut sender = switch.sender(SOURCE).await?;
+    sender.envelope = |body| Message { key: id_of(&body).into(), kind: "order".into(), ..Message::new(body) };
+    flow(&switch.server, None, work, vec![Group::pair(sender, switch.receiver(DESTINATION, work).await?)])
+        .await
+}
+
+/// A message a request. They are received over the link protocol.
+pub async fn http_single(site: &Site, work: Work, connections: u32) -> Result<Sample> {
+    let switch = Switch::start(site, &[main_route()], Security::Plain).await?;
+    let publishers = http::senders(switch.http, &token(site).await?, Form::Single, connections).await?;
+    let consumers = vec![switch.receiver(DESTINATION, Work { window: 2000, ..work }).await?];
+    flow(&switch.server, None, work, vec![Group { publishers, consumers }]).await
+}
+
+/// HTTP at both ends, with a connection for each batch that the window holds.
+pub async fn http_batch(site: &Site, work: Work) -> Result<Sample> {
+    let (switch, token) = (Switch::start(site, &[main_route()], Security::Plain).await?, token(site).await?);
+    let publishers = http::senders(switch.http, &token, Form::Batch, work.window / work.batch()).await?;
+    let consumers = vec![http::Receiver::connect(switch.http, &token, work).await?];
+    flow(&switch.server, None, work, vec![Group { publishers, consumers }]).await
 }

@@ -28,7 +28,7 @@ pub struct Bench {
 
 impl Bench {
     pub async fn run(self) -> Result<()> {
-        let work = Work { size: self.size, count: self.count, window: self.window };
+        let work = Work::new(self.size, self.count, self.window);
         work.check()?;
         let (publisher, consumer) = turnout::connect(self.connect.options()?, work).await?;
         // It draws on standard error, and only if that is a terminal.

@@ -31,9 +31,10 @@ impl Bodies {
         Self { tag: rand::random(), size, noise }
     }
 
-    pub fn make(&self, numbers: Range<u32>, now: Duration) -> Vec<Bytes> {
-        let (mut all, nanos) = (Vec::with_capacity(self.size * numbers.len()), now.as_nanos() as u64);
+    pub fn make(&self, numbers: Range<u32>, made: impl Fn(u32) -> Duration) -> Vec<Bytes> {
+        let mut all = Vec::with_capacity(self.size * numbers.len());
         for number in numbers {
+            let nanos = made(number).as_nanos() as u64;
             all.put_u32(self.tag);
             all.put_u32(number);
             all.put_u64(nanos);
@@ -66,7 +67,7 @@ mod tests {
     #[test]
     fn no_flipped_bit_or_lost_byte_passes_as_a_message_of_the_run() {
         let (bodies, made) = (Bodies::new(40), Duration::from_millis(3));
-        let body = bodies.make(6..8, made).remove(1);
+        let body = bodies.make(6..8, |_| made).remove(1);
         assert_eq!(bodies.verify(&body).unwrap(), Some(Stamp { number: 7, made }));
         for bit in 0..body.len() * 8 {
             let mut altered = body.to_vec();

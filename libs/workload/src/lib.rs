@@ -1,30 +1,44 @@
 //! The work that `turnout bench` and the comparison in bench/ both measure: publish with
 //! acknowledgements, consume, acknowledge, and verify every message.
 //!
-//! [`run`] drives a [`Publisher`] and a [`Consumer`] of any system; [`turnout`] has ours.
+//! [`run`] drives a [`Publisher`] and a [`Consumer`] of any system, and [`run_groups`] many of each.
+//! [`probe`] times single messages while something else happens. [`turnout`] has our two ends.
 
 mod bodies;
+mod probe;
 mod report;
 mod run;
 pub mod turnout;
 
+use std::num::NonZeroU32;
+
 use anyhow::{Result, ensure};
 use bytes::Bytes;
+pub use probe::probe;
 pub use report::{Latency, Report};
-pub use run::run;
+pub use run::{Group, Run, run, run_groups};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 pub struct Work {
     /// Bytes in each body.
     pub size: usize,
+    /// Messages in each [`Group`].
     pub count: u32,
-    /// Messages that may be published and not yet acknowledged.
+    /// Messages that a publisher may have sent and not yet had acknowledged.
     pub window: u32,
+    /// Messages a second, whatever the system does. Latency then counts from when each was due.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<NonZeroU32>,
 }
 
 impl Work {
     /// The most that a window may hold, since its bodies are all in memory.
     const MAX_WINDOW_BYTES: usize = 1 << 30;
+
+    /// As fast as the system allows.
+    pub const fn new(size: usize, count: u32, window: u32) -> Self {
+        Self { size, count, window, rate: None }
+    }
 
     pub fn check(&self) -> Result<()> {
         let least = bodies::STAMP_BYTES;

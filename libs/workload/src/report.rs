@@ -10,6 +10,8 @@ use crate::Work;
 pub struct Report {
     #[serde(flatten)]
     pub work: Work,
+    /// Published, over all groups.
+    pub messages: u64,
     /// From the first publish until the last acknowledgement of a delivery was taken.
     pub seconds: f64,
     pub messages_per_second: f64,
@@ -33,6 +35,10 @@ pub struct Latency {
     pub max: f64,
 }
 
+pub(crate) fn histogram() -> Histogram<u64> {
+    Histogram::new_with_max(24 * 3600 * 1_000_000_000, 3).expect("the bounds are valid")
+}
+
 impl Latency {
     pub(crate) fn of(nanos: &Histogram<u64>) -> Self {
         let [p50, p90, p99, p999, max] =
@@ -50,7 +56,7 @@ impl fmt::Display for Latency {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Work { size, count, window } = self.work;
+        let Work { size, count, window, .. } = self.work;
         let mebibytes = self.bytes_per_second / f64::from(1 << 20);
         writeln!(
             f,

@@ -1,5 +1,10 @@
 use std::{
-    sync::Arc,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
+    thread,
     time::{Duration, Instant},
 };
 
@@ -7,19 +12,27 @@ use anyhow::{Context, Result};
 use hdrhistogram::Histogram;
 use tokio::{
     sync::{Semaphore, mpsc},
+    task::{JoinSet, spawn_blocking},
     time::timeout,
 };
-use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Consumer, Latency, Publisher, Report, Work, bodies::Bodies};
+use crate::{Consumer, Latency, Publisher, Report, Work, bodies::Bodies, report::histogram};
 
 /// How long either side may make no progress before the run fails.
-const STALL: Duration = Duration::from_secs(60);
+pub(crate) const STALL: Duration = Duration::from_secs(60);
+/// At a fixed rate, waking for every message would take a core from the system that is measured.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
 
-struct Run {
-    work: Work,
-    bodies: Bodies,
-    start: Instant,
+/// The publishers share the messages between them, and every consumer must receive them all.
+pub struct Group<P, C> {
+    pub publishers: Vec<P>,
+    pub consumers: Vec<C>,
+}
+
+impl<P, C> Group<P, C> {
+    pub fn pair(publisher: P, consumer: C) -> Self {
+        Self { publishers: vec![publisher], consumers: vec![consumer] }
+    }
 }
 
 /// Succeeds only if every message arrives intact. `progress` is told how many have so far.
@@ -27,29 +40,53 @@ pub async fn run(
     work: Work,
     publisher: impl Publisher,
     consumer: impl Consumer,
-    progress: impl FnMut(u32) + Send + 'static,
+    progress: impl FnMut(u32) + Clone + Send + 'static,
 ) -> Result<Report> {
-    work.check()?;
-    let run = Arc::new(Run { work, bodies: Bodies::new(work.size), start: Instant::now() });
-    let publishing = AbortOnDropHandle::new(tokio::spawn(run.clone().publish(publisher)));
-    let consuming = AbortOnDropHandle::new(tokio::spawn(run.clone().consume(consumer, progress)));
-    let (acknowledged, tally) = tokio::try_join!(async { publishing.await? }, async { consuming.await? })?;
-    let seconds = run.start.elapsed().as_secs_f64();
-    let messages_per_second = f64::from(work.count) / seconds;
+    run_groups(work, vec![Group::pair(publisher, consumer)], progress).await
+}
+
+/// All groups at once, each with messages of its own.
+pub async fn run_groups(
+    work: Work,
+    groups: Vec<Group<impl Publisher, impl Consumer>>,
+    progress: impl FnMut(u32) + Clone + Send + 'static,
+) -> Result<Report> {
+    let (start, messages) = (Instant::now(), u64::from(work.count) * groups.len() as u64);
+    let (mut publishing, mut consuming) = (JoinSet::new(), JoinSet::new());
+    for Group { publishers, consumers } in groups {
+        let run = Run::new(work)?;
+        for publisher in publishers {
+            publishing.spawn(run.clone().publish(publisher));
+        }
+        for consumer in consumers {
+            consuming.spawn(run.clone().consume(consumer, progress.clone()));
+        }
+    }
+    let (published, consumed) = tokio::try_join!(gather(publishing), gather(consuming))?;
+    let seconds = start.elapsed().as_secs_f64();
+    let messages_per_second = messages as f64 / seconds;
     Ok(Report {
         work,
+        messages,
         seconds,
         messages_per_second,
         bytes_per_second: messages_per_second * work.size as f64,
-        latency_ms: Latency::of(&tally.latency),
-        publish_latency_ms: Latency::of(&acknowledged),
-        duplicates: tally.duplicates,
-        foreign: tally.foreign,
+        latency_ms: Latency::of(
+            &consumed.iter().map(|tally| &tally.latency).fold(histogram(), |all, one| all + one),
+        ),
+        publish_latency_ms: Latency::of(&published.iter().fold(histogram(), |all, one| all + one)),
+        duplicates: consumed.iter().map(|tally| tally.duplicates).sum(),
+        foreign: consumed.iter().map(|tally| tally.foreign).sum(),
     })
 }
 
-fn histogram() -> Histogram<u64> {
-    Histogram::new_with_max(24 * 3600 * 1_000_000_000, 3).expect("the bounds are valid")
+/// Ends at the first failure.
+async fn gather<T: 'static>(mut tasks: JoinSet<Result<T>>) -> Result<Vec<T>> {
+    let mut results = Vec::new();
+    while let Some(result) = tasks.join_next().await {
+        results.push(result??);
+    }
+    Ok(results)
 }
 
 struct Tally {
@@ -61,16 +98,61 @@ struct Tally {
     latency: Histogram<u64>,
 }
 
+/// One group's messages. Use it directly to publish them all first and consume them later.
+pub struct Run {
+    work: Work,
+    bodies: Bodies,
+    start: Instant,
+    /// How many messages the publishers have taken.
+    taken: AtomicU32,
+}
+
 impl Run {
+    pub fn new(work: Work) -> Result<Arc<Self>> {
+        work.check()?;
+        Ok(Arc::new(Self { work, bodies: Bodies::new(work.size), start: Instant::now(), taken: 0.into() }))
+    }
+
+    pub async fn fill(self: &Arc<Self>, publisher: impl Publisher) -> Result<()> {
+        tokio::spawn(self.clone().publish(publisher)).await?.map(drop)
+    }
+
+    pub async fn drain(self: &Arc<Self>, consumer: impl Consumer) -> Result<()> {
+        tokio::spawn(self.clone().consume(consumer, |_| {})).await?.map(drop)
+    }
+
+    /// When a message is to be sent, if the rate is fixed.
+    fn due(&self, number: u32) -> Option<Duration> {
+        Some(Duration::from_secs(number.into()) / self.work.rate?.get())
+    }
+
+    /// Waits until some messages are due, and takes them. `None` once all are taken.
+    async fn take(&self) -> Result<Option<Range<u32>>> {
+        let (next, mut most) = (self.taken.load(Ordering::Relaxed), self.work.batch());
+        if let Some(due) = self.due(next) {
+            // Tokio's timers count whole milliseconds, which is more than the latency being measured.
+            let pause = due.saturating_sub(self.start.elapsed()).max(SHORTEST_PAUSE);
+            spawn_blocking(move || thread::sleep(pause)).await?;
+            let now = Some(self.start.elapsed());
+            most = (next..next.saturating_add(most)).take_while(|number| self.due(*number) <= now).count()
+                as u32;
+        }
+        let end = |first: u32| first.saturating_add(most).min(self.work.count);
+        let first = self.taken.update(Ordering::Relaxed, Ordering::Relaxed, end);
+        Ok((first < self.work.count).then(|| first..end(first)))
+    }
+
     async fn publish(self: Arc<Self>, mut publisher: impl Publisher) -> Result<Histogram<u64>> {
-        let (Work { count, window, .. }, batch) = (self.work, self.work.batch());
-        let (window, (sent, mut waiting)) = (Semaphore::new(window as usize), mpsc::unbounded_channel());
+        let (window, (sent, mut waiting)) =
+            (Semaphore::new(self.work.window as usize), mpsc::unbounded_channel());
         let send = async {
             let sent = sent;
-            for first in (0..count).step_by(batch as usize) {
-                let length = batch.min(count - first);
-                let (room, now) = (window.acquire_many(length).await?, self.start.elapsed());
-                let acknowledgement = publisher.publish(self.bodies.make(first..first + length, now)).await?;
+            while let Some(numbers) = self.take().await? {
+                let (room, now) = (window.acquire_many(numbers.len() as u32).await?, self.start.elapsed());
+                let bodies = self.bodies.make(numbers, |number| self.due(number).unwrap_or(now));
+                let sending = timeout(STALL, publisher.publish(bodies)).await;
+                let acknowledgement =
+                    sending.with_context(|| format!("nothing could be sent for {STALL:?}"))??;
                 sent.send((acknowledgement, now, room)).ok();
             }
             Ok(())
@@ -158,7 +240,7 @@ mod tests {
 
     async fn through(broker: fn(Bytes) -> Vec<Bytes>) -> Result<Report> {
         let (sender, receiver) = mpsc::unbounded_channel();
-        run(Work { size: 32, count: 101, window: 12 }, Pipe(sender, broker), receiver, |_| {}).await
+        run(Work::new(32, 101, 12), Pipe(sender, broker), receiver, |_| {}).await
     }
 
     #[tokio::test]
@@ -173,5 +255,28 @@ mod tests {
         assert_eq!(lossy.unwrap_err().to_string(), "the pipe ran dry");
         let altered = through(|body| vec![body.slice(..31)]).await;
         assert_eq!(altered.unwrap_err().to_string(), "message 0 arrived altered");
+    }
+
+    #[tokio::test]
+    async fn publishers_share_a_group_s_messages_and_groups_add_up() {
+        let group = || {
+            let (sender, receiver) = mpsc::unbounded_channel();
+            let publishers = (0..3).map(|_| Pipe(sender.clone(), |body| vec![body])).collect();
+            Group { publishers, consumers: vec![receiver] }
+        };
+        let report = run_groups(Work::new(32, 101, 12), vec![group(), group()], |_| {}).await.unwrap();
+        assert_eq!((report.messages, report.duplicates, report.foreign), (202, 0, 0));
+    }
+
+    #[tokio::test]
+    async fn at_a_fixed_rate_a_message_is_stamped_with_when_it_was_due_and_never_leaves_sooner() {
+        let run = Run::new(Work { rate: 1000.try_into().ok(), ..Work::new(32, 20, 12) }).unwrap();
+        let (sender, mut receiver) = mpsc::unbounded_channel();
+        run.fill(Pipe(sender, |body| vec![body])).await.unwrap();
+        assert!(run.start.elapsed() >= Duration::from_millis(19));
+        for number in 0..20 {
+            let stamp = run.bodies.verify(&receiver.recv().await.unwrap()).unwrap().unwrap();
+            assert_eq!(stamp.made, Duration::from_millis(number));
+        }
     }
 }

@@ -20,6 +20,8 @@ const PREFETCH_BYTES: u64 = 64 << 20;
 pub struct Sender {
     client: Client,
     source: Address,
+    /// Makes the message for a body.
+    pub envelope: fn(Bytes) -> Message,
 }
 
 pub struct Receiver {
@@ -28,19 +30,32 @@ pub struct Receiver {
 }
 
 pub async fn connect(options: Options, work: Work) -> Result<(Sender, Receiver)> {
-    // The workload's own window is the one that counts.
-    let client = Client::connect(Options { window: u32::MAX, ..options.clone() }).await?;
-    let sender = Sender { client, source: SOURCE.parse()? };
-    let client = Client::connect(options).await?;
-    let flow = Flow::Prefetch(Credit { messages: work.prefetch(), bytes: PREFETCH_BYTES });
-    let subscription = client.subscribe(DESTINATION.parse()?, LEASE, flow).await?;
-    Ok((sender, Receiver { client, subscription }))
+    Ok((
+        Sender::connect(options.clone(), SOURCE).await?,
+        Receiver::connect(options, DESTINATION, work).await?,
+    ))
+}
+
+impl Sender {
+    pub async fn connect(options: Options, source: &str) -> Result<Self> {
+        // The workload's own window is the one that counts.
+        let client = Client::connect(Options { window: u32::MAX, ..options }).await?;
+        Ok(Self { client, source: source.parse()?, envelope: Message::new })
+    }
+}
+
+impl Receiver {
+    pub async fn connect(options: Options, destination: &str, work: Work) -> Result<Self> {
+        let client = Client::connect(options).await?;
+        let flow = Flow::Prefetch(Credit { messages: work.prefetch(), bytes: PREFETCH_BYTES });
+        Ok(Self { subscription: client.subscribe(destination.parse()?, LEASE, flow).await?, client })
+    }
 }
 
 impl Publisher for Sender {
     async fn publish(&mut self, bodies: Vec<Bytes>) -> Result<impl Future<Output = Result<()>> + use<>> {
         let outcomes =
-            self.client.publish_all(&self.source, bodies.into_iter().map(Message::new).collect()).await?;
+            self.client.publish_all(&self.source, bodies.into_iter().map(self.envelope).collect()).await?;
         Ok(async { outcomes.await?.iter().try_for_each(accepted) })
     }
 }

@@ -1,0 +1,6 @@
+//! Measurements other than a flow of messages.
+
+pub mod backlog;
+pub mod floor;
+pub mod idle;
+pub mod tools;
