@@ -9,9 +9,9 @@ import sys
 import threading
 import time
 
-from edri import EDRI  # type: ignore[import-not-found]
-from edri.abstract import ManagerBase  # type: ignore[import-not-found]
-from edri.dataclass.event import Event, event  # type: ignore[import-not-found]
+from edri import EDRI
+from edri.abstract import ManagerBase
+from edri.dataclass.event import Event, event
 
 
 @event(shareable=True)

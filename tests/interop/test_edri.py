@@ -89,7 +89,9 @@ def test_version_1_goes_on_sending_after_the_switch_drains_and_restarts(serve, p
 
 def test_version_2_resends_what_a_full_mailbox_could_not_take(serve, python):
     small = "{apiVersion: turnout.dev/v1alpha1, kind: Switch, metadata: {name: default}, spec: %s}"
-    switch = serve(small % "{edri: {mailboxMax: 20}, limits: {perSender: {bytesPerHour: 400Ki}}}", env=WITH_KEY)
+    switch = serve(
+        small % "{edri: {mailboxMax: 20}, limits: {perSender: {bytesPerHour: 400Ki}}}", env=WITH_KEY
+    )
     check = start_check(python, switch, 2, 2, "--count", 600, "--size", 1024)
     eventually("events to be deferred", lambda: switch.metric("edri_deferred_total"))
     (switch.directory / "manifests.yaml").write_text(small % "{edri: {mailboxMax: 20}}")
@@ -99,7 +101,10 @@ def test_version_2_resends_what_a_full_mailbox_could_not_take(serve, python):
 
 def test_the_example_carries_orders_from_one_switch_secret_to_another(serve, python):
     switch = serve(REPOSITORY / "examples/edri/switch.yaml")
-    keys = {"shop": "example-shop-key-make-your-own-please", "warehouse": "example-warehouse-key-make-your-own"}
+    keys = {
+        "shop": "example-shop-key-make-your-own-please",
+        "warehouse": "example-warehouse-key-make-your-own",
+    }
     port = {"EDRI_SWITCH_HOST": "127.0.0.1", "EDRI_SWITCH_PORT": str(switch.ports["edri"])}
     _, warehouse = (
         python(2, REPOSITORY / "examples/edri/app.py", role, env={**port, "EDRI_SWITCH_SECRET": key})

@@ -14,11 +14,14 @@ use turnout_wire::{Bytes, Code, Message, Outcome, Uuid};
 use super::{
     counters::Loss,
     hub::Hub,
-    intake::{BLOCK_BYTES, cost},
+    intake::cost,
     overflow::{Blockage, Recovery, Remedy, Sender},
     registry::{Line, Router},
 };
-use crate::{engine::Publish, memory::Reservation};
+use crate::{
+    engine::Publish,
+    memory::{Reservation, SMALL_BYTES},
+};
 
 /// With this much read and not yet committed, the connection is not read.
 const MAX_HELD_BYTES: usize = 2 << 20;
@@ -214,7 +217,7 @@ impl Forwarder {
         match blockage.remedy(self.sender) {
             Remedy::Retry => {
                 // The shared budget is for what is about to be committed. These have a bound of their own.
-                let small = queue.items.iter_mut().filter(|item| item.body.len() <= BLOCK_BYTES);
+                let small = queue.items.iter_mut().filter(|item| item.body.len() <= SMALL_BYTES);
                 small.for_each(|item| item.memory = None);
                 return queue.throttle.map(|(_, pause)| pause);
             }

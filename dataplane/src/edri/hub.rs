@@ -8,6 +8,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use tokio::{sync::Notify, time::Instant};
+use turnout_model::Config;
 use turnout_wire::{Bytes, Code, Fault, Text, Uuid};
 
 use super::{
@@ -47,6 +48,12 @@ pub(super) struct Seat {
     pub hub: Arc<Hub>,
     pub router: Arc<Router>,
     pub line: Arc<Line>,
+}
+
+/// The DEMANDS that a router hears first, and the config that chose them.
+pub(super) struct Greeting {
+    pub demands: Vec<Bytes>,
+    pub config: Arc<Config>,
 }
 
 impl Hub {
@@ -108,17 +115,17 @@ impl Hub {
         drop(self.switch.engine.set_state(format!("{STATE_PREFIX}{id}"), None));
     }
 
-    /// Returns once the router is on disk, with the DEMANDS that it should hear first.
+    /// Returns once the router is on disk.
     pub(super) async fn join(
         self: &Arc<Self>,
         owner: Text,
         id: Uuid,
         peer: SocketAddr,
-    ) -> Result<(Seat, Vec<Bytes>), Fault> {
+    ) -> Result<(Seat, Greeting), Fault> {
         let router = Router::new(id, owner, wall_clock())
             .ok_or_else(|| Fault::new(Code::BadRequest, "its SwitchSecret's name makes no address"))?;
         let line = Arc::new(Line::new(peer));
-        let (router, demands, saved) = {
+        let (router, greeting, saved) = {
             let (mut registry, config) = (self.registry(), self.switch.config());
             let (router, evicted) =
                 registry.join(router, line.clone()).map_err(|why| Fault::new(Code::Forbidden, why))?;
@@ -129,11 +136,11 @@ impl Hub {
             self.update_gauges(&registry);
             let demands = demands_of(&registry, id, |other| config.edri_reaches(&router.owner, other));
             let saved = self.save(&router, None);
-            (router, demands, saved)
+            (router, Greeting { demands, config }, saved)
         };
         let seat = Seat { hub: self.clone(), router, line };
         saved.await?;
-        Ok((seat, demands))
+        Ok((seat, greeting))
     }
 
     async fn expire_routers(self: Arc<Self>) {

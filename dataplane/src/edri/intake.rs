@@ -11,7 +11,7 @@ use crate::memory::{Memory, Reservation, time_to_send};
 
 /// Small frames share a reservation of this size, and each is read before it is paid for. So a peer
 /// that stalls in the middle of one holds nothing that others need, and may take its time.
-pub const BLOCK_BYTES: usize = 64 * 1024;
+const BLOCK_BYTES: usize = 64 * 1024;
 
 /// The memory that a frame takes until it is committed.
 pub fn cost(payload_bytes: usize) -> usize {

@@ -64,7 +64,7 @@ impl Port {
             (proven.router, credential.client.name.clone(), config.settings.max_message);
         drop(config);
         // Every refusal comes before HELLO_ACCEPT: a Connector survives none that comes after.
-        let (seat, demands) = match self.hub.join(owner.clone(), router, peer).await {
+        let (seat, greeting) = match self.hub.join(owner.clone(), router, peer).await {
             Ok(joined) => joined,
             Err(fault) => return self.refuse(peer, &fault),
         };
@@ -75,7 +75,7 @@ impl Port {
         let name = format!("{} (edri router {router})", peer.ip());
         let _in_use = switch.key_use.connect(&credential.key, peer.ip(), name);
         tracing::info!(%router, %peer, switch_secret = %owner, version = version as u8, "router connected");
-        Box::pin(session::run(seat, demands, credential, connection, version)).await;
+        Box::pin(session::run(seat, greeting, credential, connection, version)).await;
     }
 
     fn count_failure(&self, peer: SocketAddr, code: Option<Code>) -> u32 {

@@ -14,7 +14,7 @@ use tokio::{
 use turnout_client::net::{Connection, FrameWriter, NetError};
 use turnout_model::Config;
 use turnout_wire::{
-    Bytes, Code, Delivery, Uuid,
+    Code, Delivery, Uuid,
     frame::{Frame, FrameType, HEADER_BYTES, Version},
 };
 
@@ -22,7 +22,7 @@ use super::{
     DELIVERY_ID_BYTES,
     counters::Loss,
     forwarder::{Forwarder, Item, Kind},
-    hub::Seat,
+    hub::{Greeting, Seat},
     intake::Intake,
     mailbox::Mailbox,
     overflow::Sender,
@@ -61,10 +61,10 @@ pub struct Session {
     deadline: Option<Instant>,
 }
 
-/// Serves an admitted router. `demands` are what it hears first.
+/// Serves an admitted router.
 pub async fn run(
     seat: Seat,
-    demands: Vec<Bytes>,
+    Greeting { demands, config }: Greeting,
     credential: Credential,
     connection: Connection,
     version: Version,
@@ -73,7 +73,7 @@ pub async fn run(
     let (switch, has_acks) = (seat.hub.switch.clone(), version == Version::Edri2);
     let sender = if has_acks { Sender::Version2 } else { Sender::Version1 };
     let mut session = Session {
-        config: switch.config(),
+        config,
         forwarder: Forwarder::new(seat.hub.clone(), seat.router.clone(), sender),
         mailbox: Some(Mailbox::new(&seat, has_acks, demands)),
         intake: Intake::default(),
@@ -109,7 +109,7 @@ impl Session {
     async fn exchange(&mut self) {
         let (switch, line) = (self.switch.clone(), self.seat.line.clone());
         let mut configs = switch.watch_config();
-        // The key may have been withdrawn since the handshake began.
+        // The key or the Routes may have changed since the handshake began.
         configs.mark_changed();
         let (mut stopping, mut replaced) =
             (std::pin::pin!(switch.stopping.cancelled()), std::pin::pin!(line.replaced.cancelled()));
@@ -125,7 +125,9 @@ impl Session {
                 incoming = self.intake.next(reader, &switch.memory), if may_read => self.gather(Some(incoming)),
                 step = self.forwarder.next_step() => self.forwarder.take_steps(step),
                 Some(deliveries) = deliveries(&mut self.mailbox), if may_deliver => {
-                    self.mailbox.as_mut().map(|mailbox| mailbox.write(deliveries, &mut self.connection.writer));
+                    if let Some(mailbox) = &mut self.mailbox {
+                        mailbox.write(deliveries, &mut self.connection.writer);
+                    }
                 }
                 written = write(writer, is_last), if must_write => self.wrote(written, is_last),
                 () = line.missed_notice.notified(), if is_open => self.tell_demands(None),
@@ -179,7 +181,7 @@ impl Session {
                 }
             }
             FrameType::Ack if body.is_empty() => {
-                self.mailbox.as_mut().map(|mailbox| mailbox.acknowledged(target));
+                self.mailbox.iter_mut().for_each(|mailbox| mailbox.acknowledged(target));
             }
             FrameType::Ack => self.reject("an ACK has a payload"),
             FrameType::Demands | FrameType::LastEvents => {
@@ -200,7 +202,7 @@ impl Session {
 
     /// Passes on what the last step brought: settlements to the engine, and ACKs to the router.
     fn answer(&mut self) {
-        self.mailbox.as_mut().map(Mailbox::settle);
+        self.mailbox.iter_mut().for_each(Mailbox::settle);
         let (acks, writer) = (std::mem::take(&mut self.forwarder.acks), &mut self.connection.writer);
         if self.is_writing {
             acks.iter().for_each(|id| writer.queue_with(FrameType::Ack, *id, |_| {}));
@@ -218,7 +220,7 @@ impl Session {
     fn wrote(&mut self, written: Result<(), NetError>, was_last: bool) {
         self.is_writing = written.is_ok() && !was_last;
         match written {
-            Ok(()) => drop(self.mailbox.as_mut().map(Mailbox::flushed)),
+            Ok(()) => self.mailbox.iter_mut().for_each(Mailbox::flushed),
             Err(error) => self.end(error),
         }
     }
@@ -261,7 +263,8 @@ impl Session {
     }
 
     fn stop_reading(&mut self, cause: impl Display) {
-        (self.is_reading, self.intake) = (false, Intake::default());
+        // What is not yet written may find nobody there, so it goes back to the mailbox.
+        (self.is_reading, self.intake, self.mailbox) = (false, Intake::default(), None);
         self.end(cause);
     }
 

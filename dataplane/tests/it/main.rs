@@ -5,6 +5,12 @@
 mod admin;
 mod cluster;
 mod dead_letters;
+mod edri;
+mod edri_boundaries;
+mod edri_overflow;
+mod edri_stand_in;
+mod edri_support;
+mod edri_weak_points;
 mod http;
 mod link;
 mod link_commands;

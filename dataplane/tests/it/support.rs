@@ -89,6 +89,8 @@ pub struct Server {
     pub source: [&'static str; 2],
     pub args: Vec<String>,
     pub env: Vec<(String, String)>,
+    /// Port variables to leave out.
+    pub unset: &'static [&'static str],
     pub http: reqwest::Client,
     listeners: HashMap<String, SocketAddr>,
     child: Option<Child>,
@@ -97,9 +99,10 @@ pub struct Server {
 impl Server {
     /// Not yet running, so that `args` and `env` can be set.
     pub fn new(manifests: &str) -> Self {
-        let (args, env, listeners) = Default::default();
+        let (args, env, unset, listeners) = Default::default();
         let (dir, http) = (TempDir::new().unwrap(), http_client().build().unwrap());
-        let server = Self { dir, source: ["-f", "manifests.yaml"], args, env, http, listeners, child: None };
+        let server =
+            Self { dir, source: ["-f", "manifests.yaml"], args, env, unset, http, listeners, child: None };
         fs::write(server.path("manifests.yaml"), manifests).unwrap();
         server
     }
@@ -136,7 +139,7 @@ impl Server {
     fn serve_command(&self) -> Command {
         let mut command = self.command();
         command.args(["serve", "--log-format", "json"]).args(self.source).args(&self.args);
-        for (interface, variable) in PORTS {
+        for (interface, variable) in PORTS.iter().filter(|(_, variable)| !self.unset.contains(variable)) {
             command.env(variable, self.listeners.get(*interface).map_or(0, SocketAddr::port).to_string());
         }
         command.envs(self.env.clone());

@@ -117,3 +117,22 @@ impl AsyncWrite for Socket {
         Pin::new(&mut self.tcp).poll_shutdown(cx)
     }
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn small_writes_wait_for_nothing_in_either_direction() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut peer = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let mut socket = Socket::new(listener.accept().await.unwrap().0).unwrap().acking_at_once();
+        // As the kernel does by itself, once it has seen requests answered.
+        socket.tcp.set_quickack(false).unwrap();
+        peer.write_u8(1).await.unwrap();
+        socket.read_u8().await.unwrap();
+        assert!(socket.tcp.nodelay().unwrap() && socket.tcp.quickack().unwrap());
+    }
+}
