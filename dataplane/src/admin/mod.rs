@@ -37,6 +37,7 @@ fn routes() -> OpenApiRouter<Switch> {
     OpenApiRouter::new()
         .routes(routes!(overview::status))
         .routes(routes!(overview::routes))
+        .routes(routes!(overview::plugins))
         .routes(routes!(overview::limits))
         .routes(routes!(queue::queue))
         .routes(routes!(queue::destinations))

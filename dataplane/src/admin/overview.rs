@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use axum::{Extension, Json, extract};
+use axum::{Extension, Json, extract, response::IntoResponse};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use turnout_model::{Problem, Tag};
@@ -13,6 +13,7 @@ use crate::{
     engine::{Engine, State},
     http::error::ApiResult,
     switch::{Mode, Switch},
+    transports::plugin::PluginReport,
 };
 
 const NODE_ID: &str = "admin/node-id";
@@ -121,7 +122,7 @@ pub struct Route {
     pub renders: bool,
     pub when: Option<String>,
     pub priority: Option<Priority>,
-    pub ttl_secs: u64,
+    pub ttl_ms: u64,
     pub ordered: bool,
     pub queue_max: Option<u64>,
     /// Why delivery to some destination is held.
@@ -161,7 +162,7 @@ pub async fn routes(extract::State(switch): extract::State<Switch>) -> ApiResult
             renders: spec.render.is_some(),
             when: spec.when.clone(),
             priority: spec.priority,
-            ttl_secs: route.ttl.as_secs(),
+            ttl_ms: route.ttl.as_millis().try_into().unwrap_or(u64::MAX),
             ordered: route.ordered,
             queue_max: route.queue_max,
             held: targets.iter().find_map(|target| target.hold.clone()),
@@ -170,6 +171,16 @@ pub async fn routes(extract::State(switch): extract::State<Switch>) -> ApiResult
         }
     });
     Ok(Json(Routes { routes: routes.collect() }))
+}
+
+/// The plugins, by name
+#[utoipa::path(
+    get,
+    path = "/v1/plugins",
+    responses((status = 200, body = BTreeMap<String, PluginReport>, description = "OK"))
+)]
+pub async fn plugins(extract::State(switch): extract::State<Switch>) -> impl IntoResponse {
+    Json(switch.plugins.report())
 }
 
 /// 0 is no limit.

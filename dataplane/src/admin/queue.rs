@@ -16,7 +16,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{Params, filter::Filter};
 use crate::{
-    engine::{Engine, Entry, LaneReport, State, timestamp},
+    engine::{self, Engine, Entry, LaneReport, State, timestamp},
     http::error::{ApiResult, bad_request},
     switch::Switch,
 };
@@ -151,8 +151,20 @@ pub(super) async fn queue(
     }
 }
 
+#[derive(Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Scope {
+    /// Only those of this Route.
+    pub route: Option<String>,
+    /// Only this one.
+    pub destination: Option<Address>,
+}
+
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Destinations {
+    /// Of these destinations, by state.
+    pub totals: BTreeMap<State, u64>,
     pub destinations: Vec<Backlog>,
 }
 
@@ -198,12 +210,22 @@ impl From<LaneReport> for Backlog {
 #[utoipa::path(
     get,
     path = "/v1/destinations",
+    params(Scope),
     responses((status = 200, body = Destinations, description = "By Route, then by destination"))
 )]
-pub async fn destinations(extract::State(switch): extract::State<Switch>) -> ApiResult<Json<Destinations>> {
-    let mut lanes = switch.engine.snapshot().await?.lanes;
-    lanes.sort_by(|a, b| (&a.key.route, &a.key.destination).cmp(&(&b.key.route, &b.key.destination)));
-    Ok(Json(Destinations { destinations: lanes.into_iter().map(Backlog::from).collect() }))
+pub(super) async fn destinations(
+    extract::State(switch): extract::State<Switch>,
+    Params(Scope { route, destination }): Params<Scope>,
+) -> ApiResult<Json<Destinations>> {
+    let filter = engine::Filter::from(Filter { route, destination, ..Filter::default() });
+    let mut snapshot = switch.engine.snapshot().await?;
+    snapshot.lanes.retain(|lane| filter.admits_lane(&lane.key));
+    snapshot
+        .lanes
+        .sort_by(|a, b| (&a.key.route, &a.key.destination).cmp(&(&b.key.route, &b.key.destination)));
+    let mut totals = snapshot.by_state();
+    totals.remove(&State::Delivered);
+    Ok(Json(Destinations { totals, destinations: snapshot.lanes.into_iter().map(Backlog::from).collect() }))
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

@@ -145,7 +145,7 @@ pub fn or_empty(value: Option<impl ToString>) -> String {
 }
 
 /// In its two largest units, such as `3h 12m`.
-pub fn span(duration: Duration) -> String {
+fn span(duration: Duration) -> String {
     let exact = humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string();
     exact.split(' ').take(2).collect::<Vec<_>>().join(" ")
 }

@@ -15,6 +15,7 @@ pub enum Event {
     /// An accepted message, with a Route for each of its deliveries.
     Ingress {
         id: Uuid,
+        source: Address,
         protocol: String,
         sender_masked: String,
         #[schema(value_type = Vec<String>)]
@@ -73,7 +74,7 @@ impl Event {
         let sender_masked = format!("{protocol}:{}", masked(sender));
         let routed = ways.zip(verdicts).filter(|(_, verdict)| verdict.is_routed());
         let routes = routed.map(|((route, _), _)| route.clone()).collect();
-        Self::Ingress { id, protocol, sender_masked, routes, ts }
+        Self::Ingress { id, source: source.clone(), protocol, sender_masked, routes, ts }
     }
 }
 

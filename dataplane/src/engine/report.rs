@@ -130,7 +130,7 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub(super) fn admits_lane(&self, lane: &LaneKey) -> bool {
+    pub fn admits_lane(&self, lane: &LaneKey) -> bool {
         self.route.as_ref().is_none_or(|route| *route == lane.route)
             && self.destination.as_ref().is_none_or(|destination| *destination == lane.destination)
     }

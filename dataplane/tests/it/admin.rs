@@ -9,7 +9,11 @@ use std::{
 use reqwest::{Method, RequestBuilder};
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::UnixStream,
+};
+use turnout_wire::plugin::{Capabilities, Frame, Hello};
 
 use crate::support::{Server, eventually, http_client, json_of, manifest, orders};
 
@@ -159,6 +163,28 @@ async fn relayfabrics_paths_keep_their_shapes() {
 }
 
 #[tokio::test]
+async fn a_plugin_is_reported_before_and_after_its_hello() {
+    let server =
+        Server::start(&manifest("Switch", "default", "transports: [{name: radio, plugin: {}}]")).await;
+    let connect = async || UnixStream::connect(server.path("data/plugins.d/radio.sock")).await.ok();
+    let mut plugin = eventually("the plugin's socket", connect).await;
+    let absent = json!({"radio": {"connected": false, "capabilities": null, "gauges": {}}});
+    assert_eq!(server.ask("/v1/plugins").await, absent);
+    let capabilities = Capabilities { max_payload: Some(10), ..Capabilities::default() };
+    let hello = Hello { plugin: "radio".into(), version: "1".into(), protocol_version: 1, capabilities };
+    plugin.write_all(&Frame::Hello(hello).encode().unwrap()).await.unwrap();
+    eventually("the hello", async || server.says("status").await.contains("radio up").then_some(())).await;
+    let present = &server.ask("/v1/plugins").await["radio"];
+    assert_eq!((&present["connected"], &present["capabilities"]["max_payload"]), (&json!(true), &json!(10)));
+
+    let route = manifest("Route", "out", "sources: ['app:shop'], destinations: ['radio:all']");
+    server.reload(&(fs::read_to_string(server.path("manifests.yaml")).unwrap() + &route)).await;
+    let is_too_large =
+        async || server.says("explain --from app:shop --size 11").await.contains("PAYLOAD_TOO_LARGE");
+    eventually("explain to know the plugin's cap", async || is_too_large().await.then_some(())).await;
+}
+
+#[tokio::test]
 async fn a_bad_request_is_told_what_is_wrong() {
     let server = Server::start(&orders()).await;
     for (path, cause) in [
@@ -224,7 +250,7 @@ async fn events_follow_a_message_and_end_with_the_switch() {
     let mut next =
         async || serde_json::from_str::<Value>(&lines.next_line().await.unwrap().unwrap()).unwrap();
     let (ingress, delivery) = (next().await, next().await);
-    assert_eq!(keys(&ingress), ["event", "id", "protocol", "routes", "sender_masked", "ts"]);
+    assert_eq!(keys(&ingress), ["event", "id", "protocol", "routes", "sender_masked", "source", "ts"]);
     assert_eq!((&ingress["id"], &ingress["sender_masked"]), (&id, &json!("app:+1****0142")));
     assert_eq!((&delivery["id"], &delivery["state"]), (&id, &json!("delivered")));
     assert!(server.end(Signal::TERM).await.success());

@@ -45,7 +45,7 @@ fn describe(name: &str, data: &Value) -> String {
             let mut routes: Vec<_> =
                 data["routes"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
             routes.dedup();
-            ("accepted", format!("{}  {} from {}", text("id"), routes.join(", "), text("sender_masked")))
+            ("accepted", format!("{}  {} from {}", text("id"), routes.join(", "), text("source")))
         }
         "delivery" => {
             (text("state"), format!("{}  {} to {}", text("id"), text("route"), text("destination")))

@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::Result;
 use indicatif::HumanBytes;
 
-use super::Common;
+use super::{Common, queue::by_state};
 use crate::{
     admin::overview::{Route, Routes, Status},
-    cli::output::{self, age, joined, number, span},
+    cli::output::{self, age, joined, number},
 };
 
 pub async fn status(common: &Common) -> Result<()> {
@@ -16,8 +16,7 @@ pub async fn status(common: &Common) -> Result<()> {
 }
 
 fn describe_status(status: &Status) -> String {
-    let queue =
-        joined(status.queue.iter().map(|(state, count)| format!("{} {}", number(*count), state.as_str())));
+    let queue = by_state(&status.queue);
     let plugins =
         status.plugins.iter().map(|(name, up)| format!("{name} {}", if *up { "up" } else { "down" }));
     let (size, free) = (HumanBytes(status.store.size_bytes), HumanBytes(status.store.free_bytes));
@@ -73,7 +72,7 @@ fn rules(route: &Route) -> Vec<String> {
     let max_chars =
         Some(route.render.max_chars).filter(|max| *max > 0).map(|max| format!(", maxChars {max}"));
     let queueing = [
-        Some(format!("ttl {}", span(Duration::from_secs(route.ttl_secs)))),
+        Some(format!("ttl {}", humantime::format_duration(Duration::from_millis(route.ttl_ms)))),
         route.priority.map(|priority| format!("priority {priority}")),
         route.ordered.then(|| "ordered".to_owned()),
         route.queue_max.map(|max| format!("queueMax {max}")),

@@ -11,7 +11,7 @@ use super::{Client, Common};
 use crate::{
     admin::{
         filter::Filter,
-        queue::{Backlog, Delivery, Destinations, ListQuery, Listing, MAX_PAGE},
+        queue::{Backlog, Delivery, Destinations, ListQuery, Listing, MAX_PAGE, Scope},
     },
     cli::output::{self, age, joined, number, or_empty},
     engine::State,
@@ -71,11 +71,7 @@ pub fn mention_more(listing: &Listing) {
 #[serde(untagged)]
 enum View {
     Listing(Listing),
-    Backlogs {
-        /// Of these destinations.
-        totals: BTreeMap<State, u64>,
-        destinations: Vec<Backlog>,
-    },
+    Backlogs(Destinations),
 }
 
 impl Options {
@@ -110,20 +106,8 @@ impl Options {
         if state.is_some() {
             return self.paging.list(client, "queue", &self.filter).await.map(View::Listing);
         }
-        let Destinations { mut destinations } = client.get(&["destinations"], &()).await?;
-        destinations.retain(|backlog| {
-            route.as_ref().is_none_or(|route| *route == backlog.route)
-                && destination.as_ref().is_none_or(|destination| *destination == backlog.destination)
-        });
-        let mut totals = BTreeMap::new();
-        for backlog in &destinations {
-            let ended = backlog.dead_letters.iter().map(|(code, count)| (State::ended_by(*code), *count));
-            let open = [(State::Pending, backlog.pending), (State::Attempting, backlog.attempting)];
-            for (state, count) in ended.chain(open).filter(|(_, count)| *count > 0) {
-                *totals.entry(state).or_default() += count;
-            }
-        }
-        Ok(View::Backlogs { totals, destinations })
+        let scope = Scope { route: route.clone(), destination: destination.clone() };
+        client.get(&["destinations"], &scope).await.map(View::Backlogs)
     }
 }
 
@@ -147,15 +131,20 @@ fn describe(view: &View) -> String {
             ["MESSAGE", "AGE", "ROUTE", "DESTINATION", "TRIES", "NOTE"],
             deliveries.iter().map(delivery_row),
         ),
-        View::Backlogs { destinations, .. } if destinations.is_empty() => "Nothing is waiting.".to_owned(),
-        View::Backlogs { totals, destinations } => {
+        View::Backlogs(Destinations { destinations, .. }) if destinations.is_empty() => {
+            "Nothing is waiting.".to_owned()
+        }
+        View::Backlogs(Destinations { totals, destinations }) => {
             let header = ["ROUTE", "DESTINATION", "PENDING", "ATTEMPTING", "DEAD", "OLDEST", "NOTE"];
-            let totals = totals.iter().map(|(state, count)| format!("{} {}", number(*count), state.as_str()));
             let bytes = HumanBytes(destinations.iter().map(|backlog| backlog.bytes).sum());
             let table = output::table(header, destinations.iter().map(backlog_row));
-            format!("{table}\n\n{}; {bytes} to deliver", joined(totals))
+            format!("{table}\n\n{}; {bytes} to deliver", by_state(totals))
         }
     }
+}
+
+pub fn by_state(totals: &BTreeMap<State, u64>) -> String {
+    joined(totals.iter().map(|(state, count)| format!("{} {}", number(*count), state.as_str())))
 }
 
 fn backlog_row(backlog: &Backlog) -> [String; 7] {

@@ -19,7 +19,7 @@ mod unanswered;
 
 use std::{sync::Arc, time::Duration};
 
-pub use registry::Plugins;
+pub use registry::{PluginReport, Plugins};
 pub use socket::Options;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;

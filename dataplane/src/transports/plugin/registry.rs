@@ -27,7 +27,7 @@ const MAX_GAUGE_NAME: usize = 64;
 const GAUGES_LAST: Duration = Duration::from_secs(600);
 
 /// One plugin in RelayFabric's `GET /v1/plugins`.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, utoipa::ToSchema)]
 pub struct PluginReport {
     pub connected: bool,
     /// From its latest hello.
@@ -35,7 +35,7 @@ pub struct PluginReport {
     pub gauges: BTreeMap<String, GaugeReport>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, utoipa::ToSchema)]
 pub struct GaugeReport {
     pub value: f64,
     pub age_secs: u64,

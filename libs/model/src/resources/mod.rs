@@ -142,7 +142,7 @@ pub(crate) fn decode<T: DeserializeOwned>(root: &str, value: serde_json::Value) 
     unknown.map_or(Ok(decoded), |place| Err(Mistake::new(place, "unknown field")))
 }
 
-/// Serde names the Rust type of a number.
+/// Serde names the Rust type of a number, and does not know that YAML reads `no` as false.
 fn in_plain_words(error: &serde_json::Error) -> String {
     let message = error.to_string();
     let (found, most) = match message.rsplit_once("expected ") {
@@ -150,6 +150,9 @@ fn in_plain_words(error: &serde_json::Error) -> String {
         Some((found, "u16")) => (found, u16::MAX.into()),
         Some((found, "u32")) => (found, u32::MAX.into()),
         Some((found, "u64")) => (found, u64::MAX),
+        Some((found, "a string")) if found.contains("boolean") || found.contains("integer") => {
+            return message + ": put it in quotes";
+        }
         _ => return message,
     };
     let range = if found.contains("integer") {

@@ -56,6 +56,7 @@ fn an_error_gives_the_file_the_line_and_the_key() {
         ("  retry:", "  sources: []\n  retry:", "f.yaml:13: duplicate"),
         ("kind: Route", "kind:\u{a0}Route", "line 4 has a no-break space"),
         ("[5s]", "[5s", "f.yaml:1"),
+        ("name: orders", "name: no", "put it in quotes"),
         ("  retry:", "  // later\n  retry:", "line 13 is not a comment here"),
         ("apiVersion", "```yaml\napiVersion", "remove the Markdown fence on line 3"),
         ("  retry:", "  queueMax: '10'\n  retry:", "expected a whole number, in digits and without quotes"),

@@ -72,6 +72,7 @@ maps! {
         capabilities: Capabilities,
     }
     #[derive(Copy, Default, Serialize)]
+    #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
     Capabilities {
         text: bool = true,
         direct_messages: bool = false,
