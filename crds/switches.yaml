@@ -1098,7 +1098,9 @@ spec:
                           maxItems: 16
                           type: array
                         peerUid:
-                          description: The one user id that may connect to its socket. Defaults to the switch's own.
+                          description: >-
+                            The one user id that may connect to its socket. Defaults to the runAsUser of
+                            its container, or else the switch's own.
                           minimum: 0
                           type: integer
                         ping:
@@ -1208,7 +1210,9 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         timeout:
                           default: 1m
-                          description: A send that is not answered in this time is a failed attempt.
+                          description: >-
+                            A send that is not answered in this time, from when the one before it was, is a
+                            failed attempt.
                           maxLength: 32
                           pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h|d|w) ?)+$
                           type: string

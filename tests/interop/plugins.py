@@ -27,7 +27,9 @@ class Plugin:
     def start(self) -> None:
         """Returns once it is connected. Like any plugin, it exits when the switch does."""
         socket = self.switch.directory / "data" / "plugins.d" / f"{self.name}.sock"
-        eventually("the plugin's socket", lambda: self.switch.logged("waiting for the plugin") and socket.exists())
+        eventually(
+            "the plugin's socket", lambda: self.switch.logged("waiting for the plugin") and socket.exists()
+        )
         with open(self.sends, "ab") as sends:
             self.process = subprocess.Popen(
                 [program("relayfabric"), PUPPET, json.dumps(self.capabilities)],

@@ -53,7 +53,11 @@ def test_the_example_carries_files_both_ways_and_obeys_shutdown(serve):
     (notes / "ada.txt").write_text("bridge is closed")
     (notes / "ada.txt").rename(notes / "in" / "ada.txt")
     (message,) = take(switch)
-    assert (message["source"], message["kind"], message["body"]) == ("folder:notes", "text", "bridge is closed")
+    assert (message["source"], message["kind"], message["body"]) == (
+        "folder:notes",
+        "text",
+        "bridge is closed",
+    )
     assert switch.stop() == 0
     assert not switch.logged("the plugin is not running; starting it again")
 
@@ -104,7 +108,14 @@ def test_the_sdk_answers_pings_and_its_backlog_waits_while_it_is_away(serve, plu
 def test_plugin_run_follows_the_switch_through_a_crash(serve, tmp_path_factory):
     pod = tmp_path_factory.mktemp("pod")
     subprocess.run([os.environ["TURNOUT_BIN"], "plugin-install", pod / "bin"], check=True)
-    run = [pod / "bin" / "turnout", "plugin-run", "--name", "radio", "--socket", pod / "radio" / "plugin.sock"]
+    run = [
+        pod / "bin" / "turnout",
+        "plugin-run",
+        "--name",
+        "radio",
+        "--socket",
+        pod / "radio" / "plugin.sock",
+    ]
     supervisor = subprocess.Popen([*run, "--", program("relayfabric"), EXAMPLE / "folder.py"])
     try:
         config = {"directory": str(pod), "endpoints": ["valley"]}

@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::Context;
+use rustix::process::{getpid, set_child_subreaper};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch,
@@ -65,6 +66,8 @@ impl Run {
     pub async fn run(self) -> anyhow::Result<()> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        // As PID 1 it is already. In a pod that shares its process namespace it is not PID 1.
+        set_child_subreaper(Some(getpid())).context("cannot adopt the plugin's orphans")?;
         let Self { name, socket, command } = self;
         let program = Program { name, socket: std::path::absolute(socket)?, command, role: Role::Init };
         let stop = CancellationToken::new();

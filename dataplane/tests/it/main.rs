@@ -16,5 +16,6 @@ mod link;
 mod link_commands;
 mod link_frames;
 mod manifest_tools;
+mod plugins;
 mod serve;
 mod support;

@@ -229,13 +229,14 @@ pub struct PluginSpec {
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(length(max = 16))]
     pub mounts: Vec<MountSpec>,
-    /// The one user id that may connect to its socket. Defaults to the switch's own.
+    /// The one user id that may connect to its socket. Defaults to the runAsUser of its container, or
+    /// else the switch's own.
     #[serde(skip_serializing_if = "is_default")]
     pub peer_uid: Option<u32>,
     /// Pings the plugin, and drops it if it stays silent. Plugins built on SDK 0.4.0 cannot take this.
     #[serde(skip_serializing_if = "is_default")]
     pub ping: bool,
-    /// A send that is not answered in this time is a failed attempt.
+    /// A send that is not answered in this time, from when the one before it was, is a failed attempt.
     pub timeout: Span,
     /// The most sends that await an answer.
     #[schemars(range(min = 1, max = 1024))]

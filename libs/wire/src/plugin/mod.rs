@@ -145,7 +145,7 @@ impl Frame {
         within_limit(u32::from_be_bytes(prefix) as usize)
     }
 
-    /// `body` is what follows the prefix. The frame shares it.
+    /// `body` is what follows the prefix. Attachments share it.
     pub fn decode(body: &Bytes) -> Result<Self, FrameError> {
         const WHOLE: &str = "the frame";
         let item = Item::parse(body)?;
