@@ -66,6 +66,7 @@ pub struct Fault {
 impl Fault {
     /// The reason while a pod starts or a push is under way. It is no cause for an Event.
     pub const PENDING: &str = "Pending";
+    pub const INVALID: &str = "Invalid";
 
     pub fn new(reason: &'static str, message: impl ToString) -> Self {
         Self { reason, message: message.to_string() }
@@ -99,6 +100,10 @@ impl Status {
     pub fn is_ready_at(&self, generation: i64) -> bool {
         self.observed_generation == Some(generation)
             && self.condition(READY).is_some_and(|ready| ready.status == "True")
+    }
+
+    pub fn ready_reason(&self) -> Option<&str> {
+        self.condition(READY).map(|ready| ready.reason.as_str())
     }
 
     /// Equal to `self` if nothing changed: a transition time moves only with its condition's status.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use turnout_model::{Resource, Resources, SwitchSpec, compile};
+use turnout_model::{Config, Resource, Resources, SwitchSpec, compile};
 
 use super::{
     Worker,
@@ -79,7 +79,7 @@ impl Worker {
         report.on(&owner.id).host = Some(names::host(&self.switch));
         let declared = valid_spec(owner);
         if let Err(mistake) = &declared {
-            report.on(&owner.id).faults.push(Fault::new("Invalid", mistake));
+            report.on(&owner.id).faults.push(Fault::new(Fault::INVALID, mistake));
         }
         let Some(state) = self.ensure_state(owner, declared.ok(), report).await? else {
             let message = format!("the Switch {} cannot run: see its status", self.switch.name);
@@ -107,6 +107,7 @@ impl Worker {
             ..Resources::default()
         };
         let egress = self.resolve_traffic(spec, &mut resources, report).await?;
+        self.compiled.get_or_insert_with(|| established_clients(members, &resources));
         self.check(&mut resources, report);
 
         // Before the push, so that a pod which restarts after it finds every key that it lists.
@@ -126,9 +127,9 @@ impl Worker {
             let findings = report.on(&id(problem.kind, &problem.name));
             // A cause that the operator found itself is the more exact one.
             if findings.faults.is_empty() {
-                findings.faults.push(Fault::new("Invalid", &problem.message));
+                findings.faults.push(Fault::new(Fault::INVALID, &problem.message));
             }
-            // Of two that share a key, the earlier keeps it. A pod that restarted would not know which that is.
+            // Of two that share a key the earlier keeps it, and a new pod cannot tell which that is.
             if problem.kind == turnout_model::Kind::SwitchSecret {
                 resources.keys.remove(&problem.name);
             }
@@ -139,6 +140,15 @@ impl Worker {
         }
         self.compiled = Some(config);
     }
+}
+
+/// For a new leader: the SwitchSecrets that its predecessor did not reject, and so had their keys first.
+fn established_clients(members: &[Member], resources: &Resources) -> Config {
+    let clients = members.iter().filter(|member| member.record.id.kind == Kind::SwitchSecret);
+    let accepted =
+        clients.filter(|member| member.status.ready_reason().is_some_and(|why| why != Fault::INVALID));
+    let switch_secrets = accepted.map(|member| decode(&member.record)).collect();
+    compile(&Resources { switch_secrets, keys: resources.keys.clone(), ..Resources::default() }, None)
 }
 
 fn valid_spec(switch: &Record) -> Result<SwitchSpec, String> {
