@@ -27,13 +27,19 @@ def create_all(path: str, numbers: range, make: Callable[[int], Json]) -> None:
 
 
 def numbered_route(number: int) -> Json:
-    return route(f"route-{number}", f"app:shop/{number}", f"app:billing/{number}", when=f"size < {1000 + number}")
+    return route(
+        f"route-{number}", f"app:shop/{number}", f"app:billing/{number}", when=f"size < {1000 + number}"
+    )
 
 
 def unrelated_secret(number: int) -> Json:
     """With the copy of itself that `kubectl apply` leaves in an annotation."""
-    secret = built_in("Secret", f"unrelated-{number}", data={"blob": base64.b64encode(os.urandom(30_000)).decode()})
-    secret["metadata"]["annotations"] = {"kubectl.kubernetes.io/last-applied-configuration": json.dumps(secret)}
+    secret = built_in(
+        "Secret", f"unrelated-{number}", data={"blob": base64.b64encode(os.urandom(30_000)).decode()}
+    )
+    secret["metadata"]["annotations"] = {
+        "kubectl.kubernetes.io/last-applied-configuration": json.dumps(secret)
+    }
     return secret
 
 
@@ -52,7 +58,9 @@ def resident_mebibytes(release: Release) -> float:
 def restart(release: Release, routes: int) -> None:
     old = release.leader()
     release.kubectl("delete", "pod", old)
-    eventually(lambda: release.leader() != old and release.metric('reconciles_total{result="ok"}'), deadline=600)
+    eventually(
+        lambda: release.leader() != old and release.metric('reconciles_total{result="ok"}'), deadline=600
+    )
     await_ready(release, routes)
 
 
@@ -67,7 +75,8 @@ def measure_latency(home: Tenant, present: int, samples: int, target: str = "") 
             start = time.perf_counter()
             routes.create_and_await(numbered_route(number))
             seconds.append(time.perf_counter() - start)
-    figure = f"median {statistics.median(seconds) * 1000:.0f} ms, p95 {statistics.quantiles(seconds, n=20)[-1] * 1000:.0f} ms"
+    median, p95 = statistics.median(seconds), statistics.quantiles(seconds, n=20)[-1]
+    figure = f"median {median * 1000:.0f} ms, p95 {p95 * 1000:.0f} ms"
     report(f"Apply to Ready, {present:,} Routes present", figure, target)
 
 
@@ -88,10 +97,16 @@ def main() -> None:
     report("Operator memory, 1,100 Routes", f"{before:.1f} MiB", "under 50 MiB")
 
     create_all(f"/api/v1/namespaces/{home.name}/secrets", range(5000), unrelated_secret)
-    report("Added by 5,000 unrelated 30 KB Secrets", f"{resident_mebibytes(release) - before:+.1f} MiB", "under 10 MiB")
+    report(
+        "Added by 5,000 unrelated 30 KB Secrets",
+        f"{resident_mebibytes(release) - before:+.1f} MiB",
+        "under 10 MiB",
+    )
     restart(release, 1100)
     report(
-        "The same, listed by a restarted operator", f"{resident_mebibytes(release) - before:+.1f} MiB", "under 10 MiB"
+        "The same, listed by a restarted operator",
+        f"{resident_mebibytes(release) - before:+.1f} MiB",
+        "under 10 MiB",
     )
 
     start = time.perf_counter()

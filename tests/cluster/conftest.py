@@ -25,7 +25,7 @@ def release():
 
 @pytest.fixture(scope="module")
 def tenant(release, request):
-    """A namespace for the module, with the first example live on a Switch that has the module's SWITCH spec."""
+    """A namespace with the first example live, on a Switch that has the module's SWITCH as its spec."""
     tenant = Tenant(request.module.__name__.replace("_", "-"))
     tenant.create()
     tenant.apply(resource("Switch", "default", **getattr(request.module, "SWITCH", {})), *FIRST_EXAMPLE)
@@ -42,6 +42,8 @@ def pytest_runtest_makereport(item, call):
     if report.failed and release:
         namespace = item.funcargs.get("tenant", release)
         report.sections.append(("objects", namespace.kubectl("get", "turnout,pods", "-o", "wide")))
-        log = release.kubectl("logs", "-l", "app.kubernetes.io/name=turnout-operator", "--tail=10", "--ignore-errors")
+        log = release.kubectl(
+            "logs", "-l", "app.kubernetes.io/name=turnout-operator", "--tail=10", "--ignore-errors"
+        )
         report.sections.append(("operator", log))
     return report

@@ -26,7 +26,9 @@ class CommandFailed(Exception):
 
 
 def run(*command: str, stdin: str | None = None) -> str:
-    done = subprocess.run(command, input=stdin or "", capture_output=True, text=True, timeout=600, check=False)
+    done = subprocess.run(
+        command, input=stdin or "", capture_output=True, text=True, timeout=600, check=False
+    )
     if done.returncode:
         raise CommandFailed(f"{' '.join(command)}\n{done.stdout}{done.stderr}")
     return done.stdout
@@ -97,7 +99,10 @@ class Namespace:
         def check() -> Json:
             found = self.get(what)
             status: Json = {each["type"]: each for each in found["status"]["conditions"]}[condition]
-            assert (status["reason"], status["observedGeneration"]) == (reason, found["metadata"]["generation"]), status
+            assert (status["reason"], status["observedGeneration"]) == (
+                reason,
+                found["metadata"]["generation"],
+            ), status
             return status
 
         return str(eventually(check)["message"])
@@ -110,7 +115,9 @@ class Namespace:
     def forwarded(self, what: str, port: int) -> Iterator[int]:
         """Yields a loopback port that leads to the pod's."""
         command = ["kubectl", "-n", self.name, "port-forward", "--address=127.0.0.1", what, f":{port}"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        ) as process:
             try:
                 assert process.stdout
                 announced = re.search(r":(\d+) ->", process.stdout.readline())

@@ -19,7 +19,9 @@ Peer = Pod | str  # a pod, or an address outside the cluster
 def selects(selector: Json, labels: dict[str, str]) -> bool:
     def holds(term: Json) -> bool:
         present, listed = term["key"] in labels, labels.get(term["key"]) in term.get("values", [])
-        return {"Exists": present, "DoesNotExist": not present, "In": listed, "NotIn": not listed}[term["operator"]]
+        return {"Exists": present, "DoesNotExist": not present, "In": listed, "NotIn": not listed}[
+            term["operator"]
+        ]
 
     exact = selector.get("matchLabels", {}).items() <= labels.items()
     return exact and all(holds(term) for term in selector.get("matchExpressions", []))
@@ -31,7 +33,8 @@ def names(entry: Json, peer: Peer, home: str) -> bool:
         if block is None:
             return False
         inside = [
-            ipaddress.ip_address(peer) in ipaddress.ip_network(c) for c in [block["cidr"], *block.get("except", [])]
+            ipaddress.ip_address(peer) in ipaddress.ip_network(c)
+            for c in [block["cidr"], *block.get("except", [])]
         ]
         return inside[0] and not any(inside[1:])
     if "ipBlock" in entry:
@@ -56,11 +59,15 @@ def allowed(policies: list[Json], source: Peer, target: Peer, port: int, protoco
             return True
         local = [policy["spec"] for policy in policies if policy["metadata"]["namespace"] == pod.namespace]
         isolating = [
-            spec for spec in local if direction in spec["policyTypes"] and selects(spec["podSelector"], pod.labels)
+            spec
+            for spec in local
+            if direction in spec["policyTypes"] and selects(spec["podSelector"], pod.labels)
         ]
         return not isolating or any(
             (not rule.get(side) or any(names(entry, other, pod.namespace) for entry in rule[side]))
-            and (not rule.get("ports") or any(opens(entry, target, port, protocol) for entry in rule["ports"]))
+            and (
+                not rule.get("ports") or any(opens(entry, target, port, protocol) for entry in rule["ports"])
+            )
             for spec in isolating
             for rule in spec.get(direction.lower(), [])
         )

@@ -22,7 +22,17 @@ class Release(Namespace):
     def install(self, *settings: str, chart: str = CHART) -> str:
         """Installs or upgrades, and returns the notes."""
         flags = [f"--set={setting}" for setting in settings]
-        command = ["upgrade", "--install", "turnout", chart, "--wait", f"--timeout={DEADLINE}s", "-f", "-", *flags]
+        command = [
+            "upgrade",
+            "--install",
+            "turnout",
+            chart,
+            "--wait",
+            f"--timeout={DEADLINE}s",
+            "-f",
+            "-",
+            *flags,
+        ]
         return self.helm(*command, stdin=json.dumps(self.values))
 
     def leader(self) -> str:
@@ -32,7 +42,12 @@ class Release(Namespace):
         return self.kubectl("get", "pods", "-l", f"app.kubernetes.io/name={OPERATOR}", "-o", "name").split()
 
     def metric(self, series: str) -> float:
-        text = run("kubectl", "get", "--raw", f"/api/v1/namespaces/{self.name}/pods/{self.leader()}:8080/proxy/metrics")
+        text = run(
+            "kubectl",
+            "get",
+            "--raw",
+            f"/api/v1/namespaces/{self.name}/pods/{self.leader()}:8080/proxy/metrics",
+        )
         found = re.search(rf"^turnout_operator_{re.escape(series)} (\S+)$", text, re.MULTILINE)
         assert found, f"no {series} in\n{text}"
         return float(found[1])

@@ -43,12 +43,17 @@ class Http:
             if not answer["messages"]:
                 return bodies
             bodies += [message["body"] for message in answer["messages"]]
-            self.post("ack", token, json.dumps({"receipts": [message["receipt"] for message in answer["messages"]]}))
+            self.post(
+                "ack", token, json.dumps({"receipts": [message["receipt"] for message in answer["messages"]]})
+            )
 
 
 class Tenant(Namespace):
     def secret(self, name: str) -> dict[str, str]:
-        return {entry: base64.b64decode(value).decode() for entry, value in self.get("secret", name)["data"].items()}
+        return {
+            entry: base64.b64decode(value).decode()
+            for entry, value in self.get("secret", name)["data"].items()
+        }
 
     def token(self, switch_secret: str) -> str:
         return self.secret(f"{switch_secret}-turnout")["token"]
@@ -82,7 +87,9 @@ class Tenant(Namespace):
         if claim:
             volumes.append({"name": "data", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
         common = {
-            "volumeMounts": [{"name": volume["name"], "mountPath": f"/{volume['name']}"} for volume in volumes],
+            "volumeMounts": [
+                {"name": volume["name"], "mountPath": f"/{volume['name']}"} for volume in volumes
+            ],
             "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         }
         env = {
@@ -94,8 +101,14 @@ class Tenant(Namespace):
         shell = {"name": "shell", "image": TOOLBOX, "command": ["sleep", "3600"], **common}
         spec = {
             "terminationGracePeriodSeconds": 0,
-            "securityContext": {"runAsNonRoot": True, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}},
-            "initContainers": [{"name": "install", "image": IMAGE, "args": ["plugin-install", "/tools"], **common}],
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": 65532,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "initContainers": [
+                {"name": "install", "image": IMAGE, "args": ["plugin-install", "/tools"], **common}
+            ],
             "containers": [shell | {"env": [{"name": key, "value": value} for key, value in env.items()]}],
             "volumes": volumes,
         }

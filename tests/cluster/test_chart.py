@@ -36,7 +36,9 @@ def test_a_mistaken_value_is_named(setting, complaint):
 
 
 def test_chosen_namespaces_get_no_cluster_wide_grant():
-    bindings = [each for each in objects("watchNamespaces={shop,turnout}") if each["kind"].endswith("RoleBinding")]
+    bindings = [
+        each for each in objects("watchNamespaces={shop,turnout}") if each["kind"].endswith("RoleBinding")
+    ]
     assert {(each["kind"], each["metadata"]["namespace"]) for each in bindings} == {
         ("RoleBinding", "shop"),
         ("RoleBinding", "turnout"),

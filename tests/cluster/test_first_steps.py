@@ -28,6 +28,7 @@ def test_messages_from_one_pod_outlive_the_switch_pod_and_reach_another(release)
 
     assert received.split() == [f"order-{n}" for n in range(1, 51)]
     assert "orders" in home.kubectl("exec", POD, "--", "turnout", "routes")
+    home.shell("shop", "for port in 8880 8896 8898 8899 8900; do nc -w 5 turnout-default $port -e true; done")
 
 
 def test_the_switch_looks_a_service_up_and_posts_to_it(release):

@@ -31,7 +31,9 @@ def test_rotation_under_load_loses_nothing_and_waits_for_the_last_user_of_the_ol
     new_token = tenant.token("shop")
     eventually(lambda: tenant.shell("shop", "cat /turnout/token") == new_token != old_token)
     tenant.shell("shop", "sleep 6")
-    assert keys(tenant, "shop")["stage"] == "Retiring", "the overlap has passed, but a peer still holds the key"
+    assert keys(tenant, "shop")["stage"] == "Retiring", (
+        "the overlap has passed, but a peer still holds the key"
+    )
 
     tenant.shell("shop", f"kill {lingering}")
     eventually(lambda: keys(tenant, "shop")["stage"] == "Stable")
@@ -48,7 +50,9 @@ def test_rotation_under_load_loses_nothing_and_waits_for_the_last_user_of_the_ol
 def test_revoking_cuts_tokens_and_connections(tenant):
     tenant.start_client("billing")
     tenant.wait_ready("pod/billing")
-    thief = "turnout recv app:billing --key-file /tmp/stolen --give-up-after 1s >/tmp/received || touch /tmp/cut"
+    thief = (
+        "turnout recv app:billing --key-file /tmp/stolen --give-up-after 1s >/tmp/received || touch /tmp/cut"
+    )
     tenant.shell("billing", f"cp /turnout/keys /tmp/stolen; ({thief}) >/dev/null 2>&1 &")
     old, fingerprint = tenant.token("billing"), keys(tenant, "billing")["fingerprint"]
     with tenant.http() as http:
@@ -98,12 +102,27 @@ def test_an_existing_secret_is_followed(tenant):
         assert http.publish("app:own", second) == 401
 
 
+def test_a_borrowed_key_stays_with_its_owner_under_a_new_leader(release, tenant):
+    tenant.apply(resource("SwitchSecret", "borrower", existingSecret={"name": "shop-turnout"}))
+    assert "same key" in tenant.await_reason("tsecret/borrower", "Invalid")
+    release.kubectl("delete", "pod", release.leader())
+    tenant.apply(route("afterwards", "app:shop/afterwards", "app:billing/afterwards"))
+    tenant.wait_ready("troute/afterwards")
+    with tenant.http() as http:
+        assert http.publish("app:shop/afterwards", tenant.token("shop")) == 202
+    assert "same key" in tenant.await_reason("tsecret/borrower", "Invalid")
+
+
 def test_no_key_is_on_the_data_volume(tenant):
     tenant.apply(resource("SwitchSecret", "reader"))
     tenant.start_client("reader", claim="data-turnout-default-0")
     tenant.wait_ready("pod/reader", "tsecret/reader")
     assert tenant.shell("reader", f"grep -l {keys(tenant, 'reader')['fingerprint']} $(find /data -type f)")
     # The key as text and, without its padded end, as base64.
-    for spelling in ["$(cat /turnout/keys)", "$(head -c 63 /turnout/keys | base64 -w0)", "$(cat /turnout/token)"]:
+    for spelling in [
+        "$(cat /turnout/keys)",
+        "$(head -c 63 /turnout/keys | base64 -w0)",
+        "$(cat /turnout/token)",
+    ]:
         with pytest.raises(CommandFailed, match="exit code 1"):
             tenant.shell("reader", f'grep -lF "{spelling}" $(find /data -type f)')

@@ -15,7 +15,9 @@ SWITCH = {
 
 
 def service(name, port, target):
-    return built_in("Service", name, spec={"selector": {"app": name}, "ports": [{"port": port, "targetPort": target}]})
+    return built_in(
+        "Service", name, spec={"selector": {"app": name}, "ports": [{"port": port, "targetPort": target}]}
+    )
 
 
 def open_ports(tenant, source, target):

@@ -11,7 +11,10 @@ from release import OPERATOR
 from tenant import POD
 
 # The API server respells 0.05 as 50m, which must not look like drift.
-SWITCH = {"resources": {"requests": {"cpu": "0.05"}}, "transports": [{"name": "m", "mqtt": {"url": "mqtt://broker"}}]}
+SWITCH = {
+    "resources": {"requests": {"cpu": "0.05"}},
+    "transports": [{"name": "m", "mqtt": {"url": "mqtt://broker"}}],
+}
 
 
 def test_drift_is_repaired_without_a_restart(tenant):
@@ -19,7 +22,10 @@ def test_drift_is_repaired_without_a_restart(tenant):
     drifts = {
         "service/turnout-default": ("spec", {"selector": {"extra": "label"}}),
         "networkpolicy/turnout-default": ("spec", {"ingress": [{}]}),
-        "statefulset/turnout-default": ("spec", {"persistentVolumeClaimRetentionPolicy": {"whenScaled": "Delete"}}),
+        "statefulset/turnout-default": (
+            "spec",
+            {"persistentVolumeClaimRetentionPolicy": {"whenScaled": "Delete"}},
+        ),
         "secret/shop-turnout": ("data", {"token": "eA==", "ca.crt": None}),
     }
     for what, (part, change) in drifts.items():
@@ -72,11 +78,15 @@ def write_counter(release):
     groups = ["", "apps", "networking.k8s.io", "events.k8s.io", "turnout.dev"]
     writes = {"verbs": ["create", "update", "patch", "delete"], "apiGroups": groups, "resources": ["*"]}
     rule = {
-        "subjects": [{"kind": "ServiceAccount", "serviceAccount": {"namespace": release.name, "name": OPERATOR}}],
+        "subjects": [
+            {"kind": "ServiceAccount", "serviceAccount": {"namespace": release.name, "name": OPERATOR}}
+        ],
         "resourceRules": [writes | {"namespaces": ["*"], "clusterScope": True}],
     }
     spec = {"matchingPrecedence": 50, "priorityLevelConfiguration": {"name": "workload-low"}, "rules": [rule]}
-    schema = built_in("FlowSchema", "turnout-writes", spec=spec) | {"apiVersion": "flowcontrol.apiserver.k8s.io/v1"}
+    schema = built_in("FlowSchema", "turnout-writes", spec=spec) | {
+        "apiVersion": "flowcontrol.apiserver.k8s.io/v1"
+    }
 
     def count():
         pattern = r'^apiserver_flowcontrol_dispatched_requests_total\{flow_schema="turnout-writes".*\} (\S+)$'
@@ -91,7 +101,9 @@ def write_counter(release):
 
 def test_a_converged_operator_writes_nothing_through_a_minute_of_resyncs(release, tenant):
     with write_counter(release) as writes:
-        eventually(lambda: all(each["status"]["phase"] == "Active" for each in release.get("namespaces")["items"]))
+        eventually(
+            lambda: all(each["status"]["phase"] == "Active" for each in release.get("namespaces")["items"])
+        )
         start = writes()
         tenant.apply(
             built_in("Service", "audit", spec={"selector": {"app": "audit"}, "ports": [{"port": 80}]}),
@@ -101,7 +113,11 @@ def test_a_converged_operator_writes_nothing_through_a_minute_of_resyncs(release
             resource("SwitchSecret", "monthly", rotation={"every": "720h"}),
         )
         tenant.wait_ready("troute/audit", "tpolicy/small", "tsecret/monthly")
-        eventually(lambda: "Invalid" in tenant.event_reasons("invalid") and "Unserved" in tenant.event_reasons("audit"))
+        eventually(
+            lambda: (
+                "Invalid" in tenant.event_reasons("invalid") and "Unserved" in tenant.event_reasons("audit")
+            )
+        )
         settled, resyncs = writes(), release.metric("resyncs_total")
         assert settled > start, "the counter sees the operator's writes"
 

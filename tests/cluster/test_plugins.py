@@ -10,7 +10,9 @@ CRASHING = {
     "mounts": [{"path": "/state"}, {"path": "/absent", "configMapName": "absent"}],
 }
 UNPULLABLE = {"image": "localhost:1/absent:1", "command": ["plugin"]}
-SWITCH = {"transports": [{"name": "crashing", "plugin": CRASHING}, {"name": "unpullable", "plugin": UNPULLABLE}]}
+SWITCH = {
+    "transports": [{"name": "crashing", "plugin": CRASHING}, {"name": "unpullable", "plugin": UNPULLABLE}]
+}
 
 
 def test_broken_plugins_leave_the_switch_in_its_service(tenant):
@@ -23,7 +25,10 @@ def test_broken_plugins_leave_the_switch_in_its_service(tenant):
 
 
 def test_a_plugin_reaches_any_port_but_no_link_local_address(tenant):
-    policies, switch = tenant.get("networkpolicies")["items"], Pod(tenant.name, tenant.get(POD)["metadata"]["labels"])
+    policies, switch = (
+        tenant.get("networkpolicies")["items"],
+        Pod(tenant.name, tenant.get(POD)["metadata"]["labels"]),
+    )
     assert allowed(policies, switch, "198.51.100.7", 4403, "UDP")
     assert not allowed(policies, switch, "169.254.1.1", 80)
 

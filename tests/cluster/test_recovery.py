@@ -52,7 +52,9 @@ def test_without_the_operator_a_killed_switch_returns_on_its_last_config_and_no_
         # As if the kubelet had an old copy of the Secret that still holds the revoked key.
         credentials = json.loads(tenant.secret("turnout-default.pod")["credentials.json"])
         credentials["keys"]["shop"] += json.loads(stale)["keys"]["shop"]
-        tenant.patch("secret/turnout-default.pod", {"stringData": {"credentials.json": json.dumps(credentials)}})
+        tenant.patch(
+            "secret/turnout-default.pod", {"stringData": {"credentials.json": json.dumps(credentials)}}
+        )
         tenant.replace_pod("--grace-period=1")
         with tenant.http() as http:
             assert http.publish("app:shop/probe", revoked) == 401
@@ -92,7 +94,9 @@ def test_upgrade_uninstall_and_reinstall_keep_the_queue(release, tenant, tmp_pat
 
     with a_backlog_survives(tenant):
         before = tenant.incarnation()
-        release.install("switches.resources.limits.memory=900Mi", "defaultSwitch.spec.ttl=2h", chart=str(newer))
+        release.install(
+            "switches.resources.limits.memory=900Mi", "defaultSwitch.spec.ttl=2h", chart=str(newer)
+        )
         assert "newer" in release.get("crd/routes.turnout.dev")["spec"]["names"]["shortNames"]
         eventually(lambda: tenant.incarnation() != before)
         eventually(lambda: release.get("tswitch/default")["spec"]["ttl"] == "2h")
@@ -105,6 +109,8 @@ def test_upgrade_uninstall_and_reinstall_keep_the_queue(release, tenant, tmp_pat
             assert http.publish("app:shop/probe", tenant.token("shop")) == 202
 
         # This time with Roles in two namespaces, and nothing cluster-wide.
-        release.install("switches.resources.limits.memory=900Mi", f"watchNamespaces={{{release.name},{tenant.name}}}")
+        release.install(
+            "switches.resources.limits.memory=900Mi", f"watchNamespaces={{{release.name},{tenant.name}}}"
+        )
     assert tenant.incarnation() == upgraded
     release.install()

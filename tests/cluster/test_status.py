@@ -19,13 +19,16 @@ def test_a_message_published_the_moment_a_route_turns_ready_is_routed(tenant):
 
 def test_a_route_says_what_it_lacks(tenant):
     tenant.apply(
-        route("lost", "app:shop/lost", "app:billing", switch="west"), route("lonely", "app:shop/a", "app:nobody")
+        route("lost", "app:shop/lost", "app:billing", switch="west"),
+        route("lonely", "app:shop/a", "app:nobody"),
     )
     assert "no Switch west" in tenant.await_reason("troute/lost", "NoSwitch")
     assert "app:nobody" in tenant.await_reason("troute/lonely", "Unserved", "Degraded")
     eventually(lambda: "Unserved" in tenant.event_reasons("lonely"))
 
-    tenant.apply(resource("SwitchSecret", "nobody"), route("lost", "app:shop/lost", "app:billing", switch="default"))
+    tenant.apply(
+        resource("SwitchSecret", "nobody"), route("lost", "app:shop/lost", "app:billing", switch="default")
+    )
     tenant.await_reason("troute/lonely", "None", "Degraded")
     tenant.wait_ready("troute/lost")
 

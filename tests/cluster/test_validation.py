@@ -18,8 +18,14 @@ def submit(release, manifest):
     [
         (resource("Policy", "p", rules={"maxPaylod": 10}), "unknown key: spec.rules.maxPaylod"),
         (route("r", "app:a", "app:b", wen="size < 9"), "unknown key: spec.wen"),
-        (resource("SwitchSecret", "s", clients=[{"podSelector": {"matchLabel": {}}}]), "podSelector.matchLabel"),
-        (resource("Switch", "s", transports=[{"name": "m", "mqtt": MQTT | {"qos": 2}}]), "transports[].mqtt.qos"),
+        (
+            resource("SwitchSecret", "s", clients=[{"podSelector": {"matchLabel": {}}}]),
+            "podSelector.matchLabel",
+        ),
+        (
+            resource("Switch", "s", transports=[{"name": "m", "mqtt": MQTT | {"qos": 2}}]),
+            "transports[].mqtt.qos",
+        ),
         (route("r", "shop", "app:b"), "spec.sources[0]"),
         (route("r", "app:a"), "spec.destinations"),
         (route("r", "app:a", "app:b", ttl="soon"), "spec.ttl"),
@@ -39,7 +45,9 @@ def test_a_mistake_is_refused_by_name(release, manifest, complaint):
 
 
 def test_defaults_are_filled_in_and_both_address_spellings_pass(release):
-    switch = submit(release, {"apiVersion": "turnout.dev/v1alpha1", "kind": "Switch", "metadata": {"name": "bare"}})
+    switch = submit(
+        release, {"apiVersion": "turnout.dev/v1alpha1", "kind": "Switch", "metadata": {"name": "bare"}}
+    )
     assert (switch["spec"]["ttl"], switch["spec"]["storage"]["size"]) == ("24h", "8Gi")
     spelled = {"protocol": "app", "endpoint": "a"}
     spec = submit(release, route("spelled", spelled, "app:b"))["spec"]

@@ -34,7 +34,9 @@ class Routes:
         self.api.open(self.path, route).read()
         for line in self.events:
             seen = json.loads(line)["object"]
-            conditions = {each["type"]: each["status"] for each in seen.get("status", {}).get("conditions", [])}
+            conditions = {
+                each["type"]: each["status"] for each in seen.get("status", {}).get("conditions", [])
+            }
             if seen["metadata"]["name"] == route["metadata"]["name"] and conditions.get("Ready") == "True":
                 return
         raise AssertionError("the watch ended")
