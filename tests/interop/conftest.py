@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from far_ends import Mosquitto, Receiver
 from harness import Switch
 from plugins import Plugin
 
@@ -37,3 +38,30 @@ def plugin():
     yield start
     for started in plugins:
         started.kill()
+
+
+@pytest.fixture
+def mosquitto(tmp_path_factory):
+    """Starts a Mosquitto with these further lines of config. It ends with the test."""
+    brokers = []
+
+    def start(settings=""):
+        brokers.append(Mosquitto(tmp_path_factory.mktemp("mosquitto"), settings))
+        brokers[-1].start()
+        return brokers[-1]
+
+    yield start
+    for broker in brokers:
+        for client in broker.clients:
+            client.close()
+        broker.stop()
+        print(broker.log())
+
+
+@pytest.fixture
+def receiver():
+    """A webhook receiver."""
+    started = Receiver()
+    started.start()
+    yield started
+    started.stop()

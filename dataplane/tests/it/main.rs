@@ -16,6 +16,8 @@ mod link;
 mod link_commands;
 mod link_frames;
 mod manifest_tools;
+mod mqtt;
 mod plugins;
 mod serve;
 mod support;
+mod webhook;

@@ -37,6 +37,10 @@ pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>
     }
 }
 
+pub async fn soon<T>(step: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, step).await.expect("gave up waiting")
+}
+
 /// One YAML document; `spec` is in flow style, without its braces.
 pub fn manifest(kind: &str, name: &str, spec: &str) -> String {
     format!(

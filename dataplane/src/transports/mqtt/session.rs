@@ -107,9 +107,12 @@ impl<'a> Session<'a> {
         loop {
             self.take_packets(suspects)?;
             self.report(up);
-            if stop.is_cancelled() || self.intake.is_closed() && self.intake.is_idle() {
+            let has_caught_up = self.intake.is_closed() && self.intake.is_idle();
+            if closing.is_none() && (stop.is_cancelled() || has_caught_up) {
+                closing = Some(Instant::now() + CLOSING_TIME);
                 self.intake.close();
-                closing.get_or_insert(Instant::now() + CLOSING_TIME);
+                // A transport may go together with its Routes, and then the broker must stop queueing.
+                self.follow_routes().await?;
             }
             if closing.is_none() {
                 self.send_deliveries(suspects).await?;
@@ -186,8 +189,9 @@ impl<'a> Session<'a> {
     fn arrived(&mut self, pid: Option<Pid>, publish: Result<Publish, Fault>) {
         self.echoes.note_arrival();
         if !self.intake.admits(pid) {
-            if pid.is_none() {
-                self.switch.metrics.count_refused_publish(Code::StoreFull);
+            match pid {
+                None => self.switch.metrics.count_refused_publish(Code::StoreFull),
+                Some(_) => self.switch.metrics.count_refused_request("mqtt", Code::Unavailable),
             }
             return;
         }
