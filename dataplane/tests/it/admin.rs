@@ -331,7 +331,11 @@ async fn a_backup_taken_under_load_restores_to_a_whole_queue() {
         restored.run().await;
         let (a, b) = (restored.receive("app:a?max=9000").await, restored.receive("app:b?max=9000").await);
         assert!(a.len() >= 100 && a.len() == b.len(), "{} and {}", a.len(), b.len());
-        assert!(a.iter().enumerate().all(|(number, message)| message["body"] == number.to_string()));
+        assert!(
+            a.iter()
+                .enumerate()
+                .all(|(number, message)| message["body"].as_str() == Some(&number.to_string()))
+        );
     }
     let mut left = fs::read_dir(server.path("data")).unwrap().map(|entry| entry.unwrap().file_name());
     assert!(!left.any(|name| name.to_str().unwrap().contains("backup")));

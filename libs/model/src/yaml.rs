@@ -74,10 +74,10 @@ impl<'a> File<'a> {
         LoadError { file: self.name.to_owned(), line, message }
     }
 
-    /// The parser trips over these a line later, or with words that do not name them.
+    /// The parser trips over these up to two lines later, or with words that do not name them.
     fn foreign_syntax(&self, line: Option<u64>) -> Option<String> {
         let lines = (1..=line?).zip(self.bytes.split(|byte| *byte == b'\n'));
-        lines.skip(line?.saturating_sub(2) as usize).find_map(|(number, text)| {
+        lines.skip(line?.saturating_sub(3) as usize).find_map(|(number, text)| {
             match text.trim_ascii_start() {
                 [b'/', b'/' | b'*', ..] => {
                     Some(format!(" (line {number} is not a comment here: start it with #)"))
