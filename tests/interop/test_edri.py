@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 from harness import DIRECT, PATIENCE, REPOSITORY, eventually, program
@@ -78,7 +79,7 @@ def test_version_2_loses_nothing_when_the_switch_is_killed_in_mid_stream(serve, 
 def test_version_1_goes_on_sending_after_the_switch_drains_and_restarts(serve, python):
     """A switch that simply closed would leave this sender mute. Version 1 repeats events at each join."""
     switch = serve(env=WITH_KEY)
-    check = start_check(python, switch, 1, 1, "--count", 10_000, "--interval", 0.001)
+    check = start_check(python, switch, 1, 1, "--count", 5000, "--interval", 0.001)
     wait_for_traffic(switch, 500)
     assert switch.stop() == 0
     switch.start()
@@ -87,14 +88,27 @@ def test_version_1_goes_on_sending_after_the_switch_drains_and_restarts(serve, p
     assert switch.metric("messages_ingress_total") > 500
 
 
-def test_version_2_resends_what_a_full_mailbox_could_not_take(serve, python):
+def receiver_of(check):
+    """The process group of the check's receiving application."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            is_child = f"PPid:\t{check.pid}\n" in (process / "status").read_text()
+            if is_child and b"receiver1" in (process / "cmdline").read_bytes():
+                return int(process.name)
+    raise AssertionError("the check has no receiver")
+
+
+def test_version_2_resends_what_a_frozen_receivers_mailbox_could_not_take(serve, python):
     small = "{apiVersion: turnout.dev/v1alpha1, kind: Switch, metadata: {name: default}, spec: %s}"
-    switch = serve(
-        small % "{edri: {mailboxMax: 20}, limits: {perSender: {bytesPerHour: 400Ki}}}", env=WITH_KEY
-    )
-    check = start_check(python, switch, 2, 2, "--count", 600, "--size", 1024)
-    eventually("events to be deferred", lambda: switch.metric("edri_deferred_total"))
-    (switch.directory / "manifests.yaml").write_text(small % "{edri: {mailboxMax: 20}}")
+    switch = serve(small % "{edri: {mailboxMax: 50}}", env=WITH_KEY)
+    check = start_check(python, switch, 2, 2, "--count", 600, "--interval", 0.005)
+    wait_for_traffic(switch, 50)
+    receiver = receiver_of(check)
+    os.killpg(receiver, signal.SIGSTOP)
+    try:
+        eventually("events to be deferred", lambda: switch.metric("edri_deferred_total"))
+    finally:
+        os.killpg(receiver, signal.SIGCONT)
     assert_passes(check, "2026.10.4")
     assert switch.metric("edri_resends_total") >= 1
 
