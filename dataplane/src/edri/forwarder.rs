@@ -187,8 +187,7 @@ impl Forwarder {
 
     /// Ends the items that the engine is done with. Returns the refusal that the rest met.
     fn conclude(&mut self, queue: &mut Queue, outcomes: Vec<Outcome>) -> Option<Code> {
-        let mut ended = 0;
-        for outcome in outcomes {
+        for (ended, outcome) in outcomes.into_iter().enumerate() {
             match outcome {
                 Outcome::Refused(fault) if fault.code.may_pass() => {
                     let longer = queue.throttle.filter(|_| ended == 0).map(|(_, pause)| pause * 2);
@@ -199,7 +198,6 @@ impl Forwarder {
                 Outcome::Accepted { .. } | Outcome::Duplicate { .. } => {}
             }
             self.finish(queue.items.pop_front()?);
-            ended += 1;
         }
         queue.throttle = queue.throttle.map(|(limit, _)| (limit.saturating_mul(4), SHORTEST_PAUSE));
         None

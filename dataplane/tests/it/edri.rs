@@ -156,7 +156,7 @@ async fn large_events_pass_between_small_ones_and_leave_no_memory_reserved() {
 #[tokio::test]
 async fn the_flag_or_the_switch_swaps_the_ports() {
     let speaks = async |server: &Server, interface, version| {
-        Peer::dial(server.address(interface), version, DEVELOPMENT_KEY.as_ref(), new_id()).await.is_ok()
+        Peer::dial(server.address(interface), version, DEVELOPMENT_KEY, new_id()).await.is_ok()
     };
     let mut server = Server::start(&switch("")).await;
     assert!(!speaks(&server, "edri", V1).await && !speaks(&server, "edri-other", V2).await);

@@ -108,7 +108,7 @@ async fn no_other_switch_secret_takes_over_an_id_or_a_mailbox() {
 #[tokio::test]
 async fn a_wrong_key_and_the_development_key_are_refused_before_hello_accept() {
     let server = Server::start(&tenants()).await;
-    for key in [key_of("c").as_bytes(), DEVELOPMENT_KEY.as_ref()] {
+    for key in [key_of("c").as_bytes(), DEVELOPMENT_KEY] {
         assert!(matches!(Peer::dial(port(&server, V2), V2, key, new_id()).await, Err(NetError::Closed)));
     }
     until_metric(&server, "requests_refused_total{interface=\"edri\",reason=\"UNAUTHENTICATED\"}", 2).await;

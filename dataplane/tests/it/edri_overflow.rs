@@ -124,7 +124,7 @@ async fn flood(address: SocketAddr, own: Uuid, other: Uuid, unfinished: &watch::
     let (outbox, mut expected) = (Mutex::new(BTreeSet::from_iter(0..FLOOD_EVENTS)), 0);
     let mut both_done = unfinished.subscribe();
     loop {
-        let peer = Peer::dial(address, V2, DEVELOPMENT_KEY.as_ref(), own).await.unwrap();
+        let peer = Peer::dial(address, V2, DEVELOPMENT_KEY, own).await.unwrap();
         let Connection { mut reader, writer } = peer.connection;
         let writer = tokio::sync::Mutex::new(writer);
         let write = async |kind, target, parts: &[&[u8]]| {

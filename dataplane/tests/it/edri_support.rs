@@ -74,7 +74,7 @@ impl Peer {
     }
 
     pub async fn rejoin(server: &Server, version: Version, id: Uuid) -> Self {
-        Self::dial(port(server, version), version, DEVELOPMENT_KEY.as_ref(), id).await.unwrap()
+        Self::dial(port(server, version), version, DEVELOPMENT_KEY, id).await.unwrap()
     }
 
     pub async fn of(server: &Server, secret: &str, version: Version) -> Self {
