@@ -81,7 +81,7 @@ rbac:
   # Lets the built-in view role read Turnout's resources, and edit and admin change them.
   aggregate: true
 
-# These need the Prometheus Operator's CRDs.
+# All but the dashboards need the Prometheus Operator's CRDs.
 monitoring:
   # A ServiceMonitor for the operator.
   serviceMonitor:
@@ -89,6 +89,13 @@ monitoring:
   # A PodMonitor for every switch.
   podMonitor:
     enabled: false
-  # Added to both, for your Prometheus's selectors.
+  # Alerts. They expect the labels that the two monitors give.
+  prometheusRule:
+    enabled: false
+  # Added to these three, for your Prometheus's selectors.
   labels: {}
   interval: 30s
+  # Grafana dashboards, as ConfigMaps with the labels that Grafana's sidecar looks for.
+  dashboards:
+    enabled: true
+    labels: {grafana_dashboard: "1"}

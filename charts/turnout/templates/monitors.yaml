@@ -40,3 +40,14 @@ spec:
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_turnout_dev_switch], targetLabel: switch}
 {{- end }}
+{{- if .Values.monitoring.prometheusRule.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ .Release.Name }}-alerts
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ toJson $labels }}
+spec:
+  {{- .Files.Get "alerts/rules.yaml" | nindent 2 }}
+{{- end }}
