@@ -16,6 +16,7 @@ mod manifests;
 mod memory;
 mod metrics;
 mod serve;
+mod sidecar;
 mod status;
 mod store;
 mod switch;

@@ -131,7 +131,7 @@ async fn start(
         http::start(switch, listener);
     }
     if let Some(listener) = environment.bind_extra("link", (secure_host, options.link_port).into())? {
-        link::start(switch, listener);
+        link::start(switch, listener, Some(routers));
     }
     admin::start(switch, &options.data_dir.path()?).await?;
     transports::start(switch);

@@ -44,6 +44,11 @@ impl Connect {
         })
     }
 
+    /// Those that `options` reads.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.key_file.iter().chain(&self.ca_file).cloned().collect()
+    }
+
     pub async fn client(&self) -> Result<Client> {
         let client = Client::connect(self.options()?).await?;
         tokio::spawn(self.clone().follow_rotations(client.clone()));

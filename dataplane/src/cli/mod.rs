@@ -14,7 +14,7 @@ use anyhow::Context;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 
-use crate::serve;
+use crate::{serve, sidecar};
 
 /// A store-and-forward message switch that never loses an acknowledged message.
 #[derive(Parser)]
@@ -31,6 +31,8 @@ struct Cli {
 enum Command {
     /// Run the switch
     Serve(Box<serve::Options>),
+    /// Offer a switch's interfaces on loopback, for programs that have no key and no TLS
+    Sidecar(Box<sidecar::Options>),
     /// Publish a message, and wait until it is on the switch's disk
     Send(Box<send::Send>),
     /// Receive messages, and acknowledge each once it is written out
@@ -68,7 +70,12 @@ impl DataDirOption {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     start_logging(cli.log_format);
-    let runtime = tokio::runtime::Runtime::new().context("cannot start");
+    let mut runtime = match cli.command {
+        // There is one in every pod, and each thread costs memory.
+        Command::Sidecar(_) => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    let runtime = runtime.enable_all().build().context("cannot start");
     let result = runtime.and_then(|runtime| {
         let result = runtime.block_on(run(cli.command));
         // A read of standard input would otherwise keep the process waiting.
@@ -87,6 +94,7 @@ pub fn main() -> ExitCode {
 async fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Serve(options) => serve::run(*options).await,
+        Command::Sidecar(options) => sidecar::run(*options).await,
         Command::Send(send) => send.run().await,
         Command::Recv(recv) => recv.run().await,
         Command::PluginInstall(install) => install.run(),

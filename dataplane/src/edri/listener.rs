@@ -13,18 +13,22 @@ use tokio::{
     net::{TcpListener, TcpStream},
     time::Instant,
 };
-use turnout_client::net::{self, NetError};
-use turnout_wire::{Code, Fault, frame::Version};
+use turnout_client::net::{self, Hello, NetError};
+use turnout_wire::{Code, Fault, frame::Version, handshake::Proven};
 
 use super::{Hub, session};
-use crate::listen;
+use crate::{
+    access::Credential,
+    listen,
+    switch::{Mode, Switch},
+};
 
 /// The protocol has no heartbeat, and a router that vanished must not count as connected for ever.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
 
-struct Port {
-    hub: Arc<Hub>,
+pub struct Port {
+    switch: Switch,
     is_main: bool,
     /// The version on the main port, if the command line chose it.
     chosen: Option<u8>,
@@ -33,38 +37,57 @@ struct Port {
 
 /// Serves the chosen version on the main port, or the other version on the other.
 pub fn listen(hub: &Arc<Hub>, listener: TcpListener, is_main: bool, chosen: Option<u8>) {
-    let port = Arc::new(Port { hub: hub.clone(), is_main, chosen, failures: Mutex::default() });
+    let (port, shared) = (Arc::new(Port::new(&hub.switch, is_main, chosen)), hub.clone());
     listen::accept(&hub.switch, "edri", listener, move |_, tcp, peer| {
-        port.clone().serve(tcp, SocketAddr::new(peer.ip().to_canonical(), peer.port()))
+        port.clone().serve(shared.clone(), tcp, SocketAddr::new(peer.ip().to_canonical(), peer.port()))
     });
 }
 
+pub fn keep_alive(tcp: &TcpStream) {
+    if let Err(error) = SockRef::from(tcp).set_tcp_keepalive(&KEEPALIVE) {
+        tracing::debug!(%error, "cannot turn keepalive on");
+    }
+}
+
 impl Port {
-    fn version(&self) -> Version {
-        let on_main = self.chosen.unwrap_or_else(|| self.hub.switch.config().settings.edri_version);
+    pub fn new(switch: &Switch, is_main: bool, chosen: Option<u8>) -> Self {
+        Self { switch: switch.clone(), is_main, chosen, failures: Mutex::default() }
+    }
+
+    pub fn version(&self) -> Version {
+        let on_main = self.chosen.unwrap_or_else(|| self.switch.config().settings.edri_version);
         if (on_main == 1) == self.is_main { Version::Edri1 } else { Version::Edri2 }
     }
 
-    async fn serve(self: Arc<Self>, tcp: TcpStream, peer: SocketAddr) {
-        let (switch, version) = (&self.hub.switch, self.version());
-        if let Err(error) = SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE) {
-            tracing::debug!(%peer, %error, "cannot turn keepalive on");
-        }
-        let hello = match switch.stopping.run_until_cancelled(net::accept_edri(tcp, version)).await {
-            None => return,
-            Some(Ok(hello)) => hello,
-            Some(Err(error)) => return self.note_failed_hello(peer, version, &error),
+    /// The handshake, as far as HELLO_ACCEPT. A client that fails it is counted and logged.
+    pub async fn greet(
+        &self,
+        tcp: TcpStream,
+        peer: SocketAddr,
+        version: Version,
+    ) -> Option<(Hello, Credential, Proven)> {
+        keep_alive(&tcp);
+        let hello = self.switch.stopping.run_until_cancelled(net::accept_edri(tcp, version)).await?;
+        let hello = hello.inspect_err(|error| self.note_failed_hello(peer, version, error)).ok()?;
+        let Some((credential, proven)) = hello.identify(self.switch.credentials(&self.switch.config()))
+        else {
+            let cause = match self.switch.mode {
+                Mode::Development => "it has a key, and none is needed here: unset its EDRI_SWITCH_SECRET",
+                Mode::Authenticated => "its key is not one of this switch's",
+            };
+            self.refuse(peer, &Fault::new(Code::Unauthenticated, cause));
+            return None;
         };
-        let config = switch.config();
-        let Some((credential, proven)) = hello.identify(switch.credentials(&config)) else {
-            return self
-                .refuse(peer, &Fault::new(Code::Unauthenticated, "its key is not one of this switch's"));
-        };
+        Some((hello, credential, proven))
+    }
+
+    async fn serve(self: Arc<Self>, hub: Arc<Hub>, tcp: TcpStream, peer: SocketAddr) {
+        let (switch, version) = (&self.switch, self.version());
+        let Some((hello, credential, proven)) = self.greet(tcp, peer, version).await else { return };
         let (router, owner, max_payload) =
-            (proven.router, credential.client.name.clone(), config.settings.max_message);
-        drop(config);
+            (proven.router, credential.client.name.clone(), switch.config().settings.max_message);
         // Every refusal comes before HELLO_ACCEPT: a Connector survives none that comes after.
-        let (seat, greeting) = match self.hub.join(owner.clone(), router, peer).await {
+        let (seat, greeting) = match hub.join(owner.clone(), router, peer).await {
             Ok(joined) => joined,
             Err(fault) => return self.refuse(peer, &fault),
         };
@@ -84,7 +107,7 @@ impl Port {
     }
 
     fn refuse(&self, peer: SocketAddr, fault: &Fault) {
-        self.hub.switch.metrics.count_refused_request("edri", fault.code);
+        self.switch.metrics.count_refused_request("edri", fault.code);
         if self.count_failure(peer, Some(fault.code)) == 1 {
             tracing::warn!(%peer, cause = fault.message, "refused an EDRI router");
         }

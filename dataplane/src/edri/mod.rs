@@ -9,6 +9,7 @@
 //! through mailboxes too, which keeps them in order with events. But each is addressed to one
 //! connection, so none waits for a router that is away.
 
+mod carried;
 mod counters;
 mod environment;
 mod forwarder;
@@ -21,10 +22,12 @@ mod registry;
 mod session;
 mod status;
 
+pub use carried::Carried;
 pub use environment::{Environment, Options};
 pub use hub::Hub;
-pub use listener::listen;
+pub use listener::{Port, keep_alive, listen};
+pub use session::TIME_TO_CLOSE;
 pub use status::status;
 
 /// What version 2 puts in front of a body.
-const DELIVERY_ID_BYTES: usize = 16;
+pub const DELIVERY_ID_BYTES: usize = 16;

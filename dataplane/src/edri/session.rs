@@ -16,6 +16,7 @@ use turnout_model::Config;
 use turnout_wire::{
     Code, Delivery, Uuid,
     frame::{Frame, FrameType, HEADER_BYTES, Version},
+    link::Reply,
 };
 
 use super::{
@@ -30,7 +31,7 @@ use super::{
 use crate::{access::Credential, memory::Reservation, switch::Switch};
 
 /// An idle version 1 Connector takes 5 s to notice that our side is closed.
-const TIME_TO_CLOSE: Duration = Duration::from_secs(10);
+pub const TIME_TO_CLOSE: Duration = Duration::from_secs(10);
 /// A notice is copied for every peer, and the latest DEMANDS stay in memory. Real ones have a few KiB.
 const MAX_NOTICE_BYTES: usize = 1 << 20;
 /// A router that sends on and reads nothing is cut off here. To stop reading it could deadlock it.
@@ -183,6 +184,11 @@ impl Session {
             FrameType::Ack if body.is_empty() => {
                 self.mailbox.iter_mut().for_each(|mailbox| mailbox.acknowledged(target));
             }
+            // From a sidecar, which takes silence for a dead switch.
+            FrameType::Heartbeat if self.is_writing && self.connection.writer.is_flushed() => {
+                self.connection.writer.queue(&Reply::Heartbeat);
+            }
+            FrameType::Heartbeat => {}
             FrameType::Ack => self.reject("an ACK has a payload"),
             FrameType::Demands | FrameType::LastEvents => {
                 let limit = self.config.settings.max_message.saturating_sub(DELIVERY_ID_BYTES);

@@ -1,10 +1,14 @@
 //! What transports ask of the queue. Whatever answers these commands can stand behind an `Engine`.
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use tokio::sync::{mpsc, oneshot};
 use turnout_model::{Capabilities, Config, Explanation};
-use turnout_wire::{Address, Credit, Delivery, Message, Outcome, Settlement, Text, Uuid};
+use turnout_wire::{Address, Credit, Delivery, Fault, Message, Outcome, Settlement, Text, Uuid};
 
 use super::{Cursor, Entry, Filter, Page, Replayed, Snapshot, Trace};
 
@@ -14,7 +18,7 @@ pub enum Command {
     Configure(Arc<Config>, oneshot::Sender<()>),
     /// Answered once it is on disk, with an outcome for each message.
     Publish(Publish, oneshot::Sender<Vec<Outcome>>),
-    Subscribe(ConsumerId, Subscribe, mpsc::UnboundedSender<Vec<Delivery>>),
+    Subscribe(ConsumerId, Subscribe, Sink),
     Grant(ConsumerId, Credit),
     /// Hands over what is ready now, then closes the consumer's channel. Its leases run on.
     Finish(ConsumerId),
@@ -30,6 +34,30 @@ pub enum Command {
         done: Option<oneshot::Sender<u64>>,
     },
     Admin(Admin),
+}
+
+/// Where a consumer's deliveries go. Dropping it ends the subscription.
+pub struct Sink {
+    deliveries: mpsc::UnboundedSender<Vec<Delivery>>,
+    pub(super) refusal: Arc<OnceLock<Fault>>,
+}
+
+impl From<mpsc::UnboundedSender<Vec<Delivery>>> for Sink {
+    fn from(deliveries: mpsc::UnboundedSender<Vec<Delivery>>) -> Self {
+        Self { deliveries, refusal: Arc::default() }
+    }
+}
+
+impl Sink {
+    /// False if the consumer is gone.
+    pub fn send(&self, deliveries: Vec<Delivery>) -> bool {
+        self.deliveries.send(deliveries).is_ok()
+    }
+
+    /// Ends the subscription, and tells the consumer why.
+    pub fn refuse(self, fault: Fault) {
+        self.refusal.get_or_init(|| fault);
+    }
 }
 
 /// A question about the queue, or a repair. It is answered once what it saw and did is on disk.

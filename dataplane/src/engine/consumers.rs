@@ -3,11 +3,10 @@
 use std::{collections::VecDeque, time::Duration};
 
 use foldhash::HashMap;
-use tokio::sync::mpsc;
 use turnout_model::Capabilities;
 use turnout_wire::{Address, Credit, Delivery, Text};
 
-use super::{Selector, Subscribe, backlog::Span, command::ConsumerId};
+use super::{Selector, Sink, Subscribe, backlog::Span, command::ConsumerId};
 
 pub struct Consumer {
     /// A destination, or a protocol with its colon.
@@ -18,7 +17,7 @@ pub struct Consumer {
     pub messages: u64,
     /// Below zero after a message that overdrew it.
     pub bytes: i64,
-    pub sink: mpsc::UnboundedSender<Vec<Delivery>>,
+    pub sink: Sink,
     /// What this turn has given it so far.
     pub deliveries: Vec<Delivery>,
     pub(super) spans: Vec<Span>,
@@ -57,7 +56,7 @@ pub fn selectors(destination: &Address) -> [&str; 2] {
 
 impl Consumers {
     /// It starts without credit.
-    pub fn add(&mut self, id: ConsumerId, subscribe: Subscribe, sink: mpsc::UnboundedSender<Vec<Delivery>>) {
+    pub fn add(&mut self, id: ConsumerId, subscribe: Subscribe, sink: Sink) {
         let Subscribe { selector, owner, lease, capabilities, .. } = subscribe;
         let selector: Text = match selector {
             Selector::Destination(address) => address.into(),

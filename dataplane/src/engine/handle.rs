@@ -4,7 +4,7 @@ use std::{
     ops::Range,
     pin::Pin,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering},
     },
     task::{Context, Poll},
@@ -17,7 +17,7 @@ use turnout_model::{Config, Explanation};
 use turnout_wire::{Address, Code, Credit, Delivery, Fault, Message, Outcome, Settlement, Text};
 
 use super::{
-    Command, Cursor, Entry, Event, Filter, Page, Publish, Replayed, Snapshot, Subscribe, Trace,
+    Command, Cursor, Entry, Event, Filter, Page, Publish, Replayed, Sink, Snapshot, Subscribe, Trace,
     command::{Admin, ConsumerId},
 };
 
@@ -32,7 +32,7 @@ pub struct Engine {
 }
 
 async fn answer<T>(reply: oneshot::Receiver<T>) -> Result<T, Fault> {
-    let cause = "the switch is stopping or cannot write to its store; try again";
+    let cause = "the switch is stopping, is out of reach or cannot write to its store; try again";
     reply.await.map_err(|_| Fault::new(Code::Unavailable, cause))
 }
 
@@ -43,7 +43,7 @@ impl Engine {
         (Self { commands, events: broadcast::Sender::new(EVENT_BACKLOG) }, receiver)
     }
 
-    fn send(&self, command: Command) {
+    pub fn send(&self, command: Command) {
         // If the engine has stopped, dropping the command tells whoever waits for it.
         let _ = self.commands.send(command);
     }
@@ -93,8 +93,10 @@ impl Engine {
     pub fn subscribe(&self, subscribe: Subscribe) -> Subscription {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (id, (sink, deliveries)) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), mpsc::unbounded_channel());
+        let sink = Sink::from(sink);
+        let refusal = sink.refusal.clone();
         self.send(Command::Subscribe(id, subscribe, sink));
-        Subscription { id, engine: self.clone(), deliveries, finished: false }
+        Subscription { id, engine: self.clone(), deliveries, refusal, finished: false }
     }
 
     /// Reaches the disk with the next commit. Receipts that are not live leases of `owner` are ignored.
@@ -209,6 +211,7 @@ pub struct Subscription {
     id: ConsumerId,
     engine: Engine,
     deliveries: mpsc::UnboundedReceiver<Vec<Delivery>>,
+    refusal: Arc<OnceLock<Fault>>,
     finished: bool,
 }
 
@@ -218,11 +221,21 @@ impl Subscription {
     }
 
     /// Ends the subscription, and returns the deliveries not yet taken from it. All its leases run on.
-    pub async fn finish(mut self) -> Vec<Delivery> {
+    pub async fn finish(self) -> Vec<Delivery> {
+        self.try_finish().await.unwrap_or_default()
+    }
+
+    /// As `finish`, but fails if there is nothing because the subscription was refused.
+    pub async fn try_finish(mut self) -> Result<Vec<Delivery>, Fault> {
         self.engine.send(Command::Finish(self.id));
         let rest = (&mut self).concat().await;
         self.finished = true;
-        rest
+        self.refusal().filter(|_| rest.is_empty()).map_or(Ok(rest), Err)
+    }
+
+    /// Why the stream ended, if it was refused. In a sidecar, the switch has the last word on who may receive.
+    pub fn refusal(&self) -> Option<Fault> {
+        self.refusal.get().cloned()
     }
 }
 

@@ -121,7 +121,8 @@ pub async fn receive(
     if !wait.is_zero() {
         tokio::select! {
             first = subscription.next() => {
-                deliveries = first.ok_or_else(|| Fault::new(Code::Unavailable, "the store is being reopened"))?;
+                let reopening = || Fault::new(Code::Unavailable, "the store is being reopened");
+                deliveries = first.ok_or_else(|| subscription.refusal().unwrap_or_else(reopening))?;
             }
             () = async { while still_allowed().is_ok() && config.changed().await.is_ok() {} } => {}
             () = tokio::time::sleep(wait) => {}
@@ -129,7 +130,10 @@ pub async fn receive(
         }
     }
     still_allowed()?;
-    deliveries.extend(subscription.finish().await);
+    match subscription.try_finish().await {
+        Err(fault) if deliveries.is_empty() => return Err(fault.into()),
+        rest => deliveries.extend(rest.unwrap_or_default()),
+    }
     Ok(Json(Received { messages: deliveries.into_iter().map(JsonDelivery::from).collect() }))
 }
 

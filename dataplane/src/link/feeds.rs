@@ -103,8 +103,8 @@ impl Feeds {
         }
     }
 
-    /// Deliveries and their subscription, or `None` if the engine has ended one. It can be cancelled.
-    pub async fn next(&mut self) -> Option<(u32, Vec<Delivery>)> {
+    /// Deliveries and their subscription, or `None` if the engine has ended that. It can be cancelled.
+    pub async fn next(&mut self) -> (u32, Option<Vec<Delivery>>) {
         let (index, deliveries) = poll_fn(|context| {
             for index in (self.turn.min(self.len())..self.len()).chain(0..self.turn.min(self.len())) {
                 if let Poll::Ready(deliveries) = self.feeds[index].subscription.poll_next_unpin(context) {
@@ -114,11 +114,11 @@ impl Feeds {
             Poll::Pending
         })
         .await;
-        let deliveries = deliveries?;
+        let Some(deliveries) = deliveries else { return (self.feeds[index].id, None) };
         self.turn = index + 1;
         self.feeds[index].valve.spend(Credit::cost_of(&deliveries));
         self.top_up(index);
-        Some((self.feeds[index].id, deliveries))
+        (self.feeds[index].id, Some(deliveries))
     }
 
     fn position(&self, id: u32) -> Option<usize> {

@@ -8,7 +8,7 @@ mod intake;
 mod publish;
 mod session;
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -22,7 +22,8 @@ use turnout_wire::{
 };
 
 use self::session::Session;
-use crate::{access::Credential, listen, switch::Switch};
+pub use self::{publish::merged, session::HEARTBEAT};
+use crate::{access::Credential, edri, listen, switch::Switch};
 
 const INTERFACE: &str = "link";
 /// For the last frames to leave, and the client to close its side.
@@ -54,18 +55,33 @@ impl From<NetError> for End {
     }
 }
 
-pub fn start(switch: &Switch, listener: TcpListener) {
-    listen::accept(switch, INTERFACE, listener, serve);
+/// `routers` is where the EDRI routers go that sidecars carry here.
+pub fn start(switch: &Switch, listener: TcpListener, routers: Option<Arc<edri::Hub>>) {
+    listen::accept(switch, INTERFACE, listener, move |switch, tcp, from| {
+        serve(switch, tcp, from, routers.clone())
+    });
 }
 
-async fn serve(switch: Switch, tcp: TcpStream, from: SocketAddr) {
+async fn serve(switch: Switch, tcp: TcpStream, from: SocketAddr, routers: Option<Arc<edri::Hub>>) {
+    edri::keep_alive(&tcp);
     let (mut connection, caller) =
         match switch.stopping.run_until_cancelled(Box::pin(admit(&switch, tcp))).await {
             Some(Ok(admitted)) => admitted,
             Some(Err(end)) => return record(&switch, &end, from),
             None => return,
         };
-    let end = {
+    let end = if caller.peer == Peer::Router {
+        let joined = match &routers {
+            Some(hub) => edri::Carried::join(hub, caller.credential, caller.producer, from).await,
+            None => {
+                Err(Fault::new(Code::BadRequest, "this is a sidecar, and it carries only its own routers"))
+            }
+        };
+        match joined {
+            Ok(router) => return Box::pin(router.serve(connection)).await,
+            Err(fault) => End::Refused(fault),
+        }
+    } else {
         let _in_use = switch.key_use.connect(
             &caller.credential.key,
             from.ip().to_canonical(),

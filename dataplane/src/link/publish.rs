@@ -44,7 +44,7 @@ pub fn submit(
 }
 
 /// Puts each refusal back at its place in the batch.
-fn merged(outcomes: Vec<Outcome>, refused: Vec<(usize, Fault)>) -> Vec<Outcome> {
+pub fn merged(outcomes: Vec<Outcome>, refused: Vec<(usize, Fault)>) -> Vec<Outcome> {
     if refused.is_empty() {
         return outcomes;
     }

@@ -18,7 +18,7 @@ use crate::{
     switch::Switch,
 };
 
-const HEARTBEAT: Duration = Duration::from_secs(10);
+pub const HEARTBEAT: Duration = Duration::from_secs(10);
 /// With this much output unsent, no more deliveries are taken from the engine.
 const OUTPUT_FOR_DELIVERIES: usize = Load::BATCH_BYTES;
 /// With this much, no more requests are read.
@@ -34,7 +34,18 @@ const UNANSWERED_WORK: usize = MAX_WORK / 4;
 const SETTLING_TIME: Duration = Duration::from_secs(3);
 
 /// What the engine has yet to finish: its amount of work, and then what to tell the client.
-type Pending = BoxFuture<'static, (usize, Result<Option<Reply>, Fault>)>;
+type Pending = BoxFuture<'static, (usize, Result<Answer, Fault>)>;
+
+enum Answer {
+    Nothing,
+    Reply(Reply),
+    /// A subscription has ended, with these deliveries not yet sent. `tell` is its number, if the client asked.
+    Finished {
+        rest: Vec<Delivery>,
+        refusal: Option<Fault>,
+        tell: Option<u32>,
+    },
+}
 
 pub struct Session<'a> {
     switch: &'a Switch,
@@ -99,13 +110,12 @@ impl<'a> Session<'a> {
                 }
                 Some((work, answer)) = self.pending.next() => {
                     self.pending_work -= work;
-                    answer.map_err(End::Unavailable)?.inspect(|reply| self.writer.queue(reply));
+                    self.answer(answer.map_err(End::Unavailable)?)?;
                 }
-                deliveries = self.feeds.next(), if backlog < OUTPUT_FOR_DELIVERIES => {
-                    let ended = || End::Unavailable(Fault::new(Code::Unavailable, "the switch cannot use its store"));
-                    let (subscription, deliveries) = deliveries.ok_or_else(ended)?;
-                    self.deliver(subscription, deliveries)?;
-                }
+                (subscription, deliveries) = self.feeds.next(), if backlog < OUTPUT_FOR_DELIVERIES => match deliveries {
+                    Some(deliveries) => self.deliver(subscription, deliveries)?,
+                    None => self.lose(subscription)?,
+                },
                 flushed = self.writer.flush(), if !self.writer.is_flushed() => flushed?,
                 Ok(()) = self.config.changed() => self.follow_config()?,
                 () = heartbeat.tick() => {
@@ -160,7 +170,7 @@ impl<'a> Session<'a> {
                 let answer = publish::submit(self.switch, &self.caller, batch);
                 self.expect(
                     messages + parts,
-                    answer.map(|answer| answer.map(Some)).inspect(|_| drop(reservation)),
+                    answer.map(|answer| answer.map(Answer::Reply)).inspect(|_| drop(reservation)),
                 );
             }
             Request::Subscribe { subscription, .. } if self.feeds.contains(subscription) => {
@@ -181,7 +191,7 @@ impl<'a> Session<'a> {
             }
             Request::Unsubscribe { subscription } => {
                 let feed = self.feeds.remove(subscription);
-                self.finish(feed, Some(Reply::Unsubscribed { subscription, fault: None }));
+                self.finish(feed, Some(subscription));
             }
             Request::Credit { subscription, credit } => {
                 self.feeds.grant(subscription, credit);
@@ -229,24 +239,64 @@ impl<'a> Session<'a> {
         let (ranges, work) = (receipts.ranges().collect(), receipts.ranges().count());
         if let Some(confirm) = confirm {
             let settled = self.switch.engine.settle_durably(self.owner(), ranges, settlement);
-            self.expect(work, settled.map(move |settled| settled.map(|_| Some(Reply::Settled { confirm }))));
+            self.expect(
+                work,
+                settled.map(move |settled| settled.map(|_| Answer::Reply(Reply::Settled { confirm }))),
+            );
         } else {
             self.switch.engine.settle(self.owner(), ranges, settlement);
             self.note_unanswered(work);
         }
     }
 
-    /// Ends a subscription, and gives back what the client was never sent. What it holds stays leased.
-    fn finish(&mut self, subscription: Option<Subscription>, reply: Option<Reply>) {
-        let (engine, owner) = (self.switch.engine.clone(), self.owner());
+    /// Ends a subscription. What the client holds stays leased.
+    fn finish(&mut self, subscription: Option<Subscription>, tell: Option<u32>) {
         self.expect(0, async move {
-            if let Some(subscription) = subscription {
-                let unsent: Receipts =
-                    subscription.finish().await.iter().map(|delivery| delivery.receipt).collect();
-                engine.settle(owner, unsent.ranges().collect(), Settlement::Released);
-            }
-            Ok(reply)
+            let rest = match subscription {
+                Some(subscription) => subscription.try_finish().await,
+                None => Ok(Vec::new()),
+            };
+            Ok(Answer::Finished {
+                refusal: rest.as_ref().err().cloned(),
+                rest: rest.unwrap_or_default(),
+                tell,
+            })
         });
+    }
+
+    fn answer(&mut self, answer: Answer) -> Result<(), End> {
+        match answer {
+            Answer::Nothing => {}
+            Answer::Reply(reply) => self.writer.queue(&reply),
+            Answer::Finished { rest, refusal, tell } => {
+                match tell.filter(|_| self.writer.backlog() < OUTPUT_FOR_REQUESTS && !self.draining) {
+                    Some(subscription) if !rest.is_empty() => self.deliver(subscription, rest)?,
+                    _ if rest.is_empty() => {}
+                    _ => {
+                        let unsent: Receipts = rest.iter().map(|delivery| delivery.receipt).collect();
+                        self.switch.engine.settle(
+                            self.owner(),
+                            unsent.ranges().collect(),
+                            Settlement::Released,
+                        );
+                    }
+                }
+                if let Some(subscription) = tell {
+                    self.writer.queue(&Reply::Unsubscribed { subscription, fault: refusal });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The engine has ended a subscription. Unless that is for good, the client should come back.
+    fn lose(&mut self, subscription: u32) -> Result<(), End> {
+        let refusal = self.feeds.remove(subscription).and_then(|feed| feed.refusal());
+        match refusal.unwrap_or_else(|| Fault::new(Code::Unavailable, "the switch cannot use its store")) {
+            fault if fault.code.may_pass() => return Err(End::Unavailable(fault)),
+            fault => self.writer.queue(&Reply::Unsubscribed { subscription, fault: Some(fault) }),
+        }
+        Ok(())
     }
 
     fn note_unanswered(&mut self, work: usize) {
@@ -255,15 +305,11 @@ impl<'a> Session<'a> {
             let caught_up =
                 self.switch.engine.settle_durably(self.owner(), Vec::new(), Settlement::Delivered);
             let work = std::mem::take(&mut self.unanswered_work);
-            self.expect(work, caught_up.map(|caught_up| caught_up.map(|_| None)));
+            self.expect(work, caught_up.map(|caught_up| caught_up.map(|_| Answer::Nothing)));
         }
     }
 
-    fn expect(
-        &mut self,
-        work: usize,
-        answer: impl Future<Output = Result<Option<Reply>, Fault>> + Send + 'static,
-    ) {
+    fn expect(&mut self, work: usize, answer: impl Future<Output = Result<Answer, Fault>> + Send + 'static) {
         let work = work + REQUEST_WORK;
         self.pending_work += work;
         self.pending.push_back(answer.map(move |answer| (work, answer)).boxed());

@@ -9,7 +9,7 @@ use prometheus::{
     Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
     core::Collector,
 };
-pub use scrape::render;
+pub use scrape::{encode, gather, render};
 use turnout_model::Changes;
 use turnout_wire::Code;
 
@@ -67,6 +67,8 @@ pub struct Metrics {
     pub store_up: IntGauge,
     pub connections: IntGaugeVec,
     pub transport_up: IntGaugeVec,
+    pub link_messages: IntCounterVec,
+    pub link_paused: IntGaugeVec,
     pub commit_latency: Histogram,
     pub delivery_latency: Histogram,
     unrouted: IntCounter,
@@ -146,6 +148,16 @@ impl Metrics {
                 "transport_up",
                 "1 while a transport's far end is there",
                 &["transport"],
+            ),
+            link_messages: new.counters(
+                "link_messages_total",
+                "Messages offered across a link, by what the receiving switch said",
+                &["transport", "direction", "outcome"],
+            ),
+            link_paused: new.gauges(
+                "link_paused_endpoints",
+                "Endpoints of a link that wait for room, or for permission",
+                &["transport", "direction"],
             ),
             refused_messages: from_zero(
                 new.counters("messages_refused_total", "Messages refused with nothing stored", &["reason"]),

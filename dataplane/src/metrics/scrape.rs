@@ -1,6 +1,6 @@
 //! The metrics that describe this moment.
 
-use prometheus::{GaugeVec, Opts, TextEncoder};
+use prometheus::{GaugeVec, Opts, TextEncoder, proto::MetricFamily};
 
 use super::Family;
 use crate::{
@@ -8,8 +8,13 @@ use crate::{
     switch::Switch,
 };
 
-/// Prometheus' text format. While the store is down, the metrics of the queue are left out.
+/// Prometheus' text format.
 pub async fn render(switch: &Switch) -> String {
+    encode(&gather(switch).await)
+}
+
+/// While the store is down, the metrics of the queue are left out.
+pub async fn gather(switch: &Switch) -> Vec<MetricFamily> {
     let now = Family::new();
     if let Ok(snapshot) = switch.engine.snapshot().await {
         describe_store(&now, &snapshot);
@@ -19,8 +24,11 @@ pub async fn render(switch: &Switch) -> String {
     now.gauge("ingress_buffer_bytes", "Memory reserved for what is being received")
         .set(switch.memory.reserved() as i64);
     now.gauge("config_problems", "Resources that are invalid").set(switch.config().problems().len() as i64);
-    let families = [switch.metrics.family.0.gather(), now.0.gather()].concat();
-    TextEncoder::new().encode_to_string(&families).expect("gathered families are not empty")
+    [switch.metrics.family.0.gather(), now.0.gather()].concat()
+}
+
+pub fn encode(families: &[MetricFamily]) -> String {
+    TextEncoder::new().encode_to_string(families).expect("gathered families are not empty")
 }
 
 fn describe_store(now: &Family, snapshot: &Snapshot) {

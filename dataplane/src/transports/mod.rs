@@ -1,5 +1,6 @@
 //! The transports that a Switch declares. Each runs as a task, restarted when its own spec changes.
 
+pub mod link;
 mod mqtt;
 pub mod plugin;
 pub mod presence;
@@ -24,6 +25,8 @@ async fn run(switch: Switch, transport: Transport, stop: CancellationToken) {
         webhook::run(switch, transport, stop).await;
     } else if transport.spec.mqtt.is_some() {
         mqtt::run(switch, transport, stop).await;
+    } else if transport.spec.link.is_some() {
+        link::run(switch, transport, stop).await;
     }
 }
 

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use turnout_wire::{
     Address, Message, Outcome, Uuid,
-    link::{Load, Welcome},
+    link::{Load, Publish, Welcome},
 };
 
 use crate::{
@@ -35,6 +35,7 @@ pub enum Status {
 pub(crate) struct Shared {
     pub options: watch::Sender<Options>,
     pub status: watch::Sender<Status>,
+    pub welcome: watch::Sender<Option<Welcome>>,
     pub window: Arc<Semaphore>,
     window_size: u32,
     next_subscription: AtomicU32,
@@ -71,6 +72,11 @@ impl Client {
         Self::spawn(options, Uuid::from_bytes(rand::random()), None)
     }
 
+    /// As [`Client::start`], to stand in for another producer. Publish with [`Client::relay`] only.
+    pub fn start_as(options: Options, producer: Uuid) -> Self {
+        Self::spawn(options, producer, None)
+    }
+
     fn spawn(options: Options, producer: Uuid, opened: Option<(Connection, Welcome)>) -> Self {
         let window_size = options.window.max(1);
         let shared = Arc::new(Shared {
@@ -80,6 +86,7 @@ impl Client {
             } else {
                 Status::Connecting(None)
             }),
+            welcome: watch::Sender::default(),
             window: Arc::new(Semaphore::new(window_size as usize)),
             window_size,
             next_subscription: AtomicU32::new(0),
@@ -97,7 +104,7 @@ impl Client {
         message: Message,
     ) -> Result<impl Future<Output = Result<Outcome, Error>> + Send + use<>, Error> {
         let load = Load::of(&message);
-        let (answer, shared) = (self.queue(source, vec![message], load).await?, self.shared.clone());
+        let (answer, shared) = (self.queue(source, vec![message], load, None).await?, self.shared.clone());
         Ok(async move {
             answer.await.ok().and_then(|mut outcomes| outcomes.pop()).ok_or_else(|| shared.failure())
         })
@@ -116,7 +123,7 @@ impl Client {
         };
         let (mut answers, shared) = (Vec::new(), self.shared.clone());
         for (messages, load) in Load::split(messages, weigh) {
-            answers.push(self.queue(source, messages, load).await?);
+            answers.push(self.queue(source, messages, load, None).await?);
         }
         Ok(async move {
             let mut outcomes = Vec::new();
@@ -127,11 +134,24 @@ impl Client {
         })
     }
 
+    /// Passes on a batch under the numbers that its producer gave it, so that the switch knows a resend
+    /// of it whichever way it comes.
+    pub async fn relay(
+        &self,
+        batch: Publish,
+    ) -> Result<impl Future<Output = Result<Vec<Outcome>, Error>> + Send + use<>, Error> {
+        let Publish { seq, oldest_unanswered, source, messages } = batch;
+        let (load, shared) = (Load::of_all(&messages), self.shared.clone());
+        let answer = self.queue(&source, messages, load, Some((seq, oldest_unanswered))).await?;
+        Ok(async move { answer.await.map_err(|_| shared.failure()) })
+    }
+
     async fn queue(
         &self,
         source: &Address,
         messages: Vec<Message>,
         load: Load,
+        numbers: Option<(u64, u64)>,
     ) -> Result<oneshot::Receiver<Vec<Outcome>>, Error> {
         let memory = load.bytes + load.messages * size_of::<Message>();
         let room = self
@@ -141,7 +161,7 @@ impl Client {
             .acquire_many_owned(memory.min(self.shared.window_size as usize) as u32);
         let (answer, outcomes) = oneshot::channel();
         let caller = Caller { answer, _window: room.await.map_err(|_| self.shared.failure())? };
-        self.send(Command::Publish(Parcel { source: source.clone(), messages, load, caller }));
+        self.send(Command::Publish(Parcel { source: source.clone(), messages, load, numbers, caller }));
         Ok(outcomes)
     }
 
@@ -176,6 +196,11 @@ impl Client {
 
     pub fn status(&self) -> watch::Receiver<Status> {
         self.shared.status.subscribe()
+    }
+
+    /// The limits that the switch last announced.
+    pub fn welcome(&self) -> watch::Receiver<Option<Welcome>> {
+        self.shared.welcome.subscribe()
     }
 
     /// Ends every subscription, and waits for all outcomes and for settlements to reach the disk.

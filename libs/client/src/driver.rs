@@ -57,6 +57,7 @@ impl Driver {
         loop {
             if let Some((connection, welcome)) = opened.take() {
                 self.session.connect(welcome);
+                self.shared.welcome.send_replace(Some(welcome));
                 self.shared.status.send_replace(Status::Connected);
                 match self.serve(connection, welcome).await {
                     Ok(()) => {}
@@ -94,8 +95,10 @@ impl Driver {
             tokio::select! {
                 reply = reader.receive() => {
                     let reply = reply.map_err(broken)?;
-                    if matches!(reply, Reply::Outcomes { .. }) {
-                        (self.outage, self.pause) = (None, Duration::ZERO);
+                    match reply {
+                        Reply::Outcomes { .. } => (self.outage, self.pause) = (None, Duration::ZERO),
+                        Reply::Welcome(limits) => self.shared.welcome.send_modify(|known| *known = Some(limits)),
+                        _ => {}
                     }
                     self.session.reply(reply)?;
                 }

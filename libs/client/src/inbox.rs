@@ -20,6 +20,8 @@ pub(crate) struct Inbox {
     bytes: i64,
     arrived: VecDeque<Vec<Delivery>>,
     ended: Option<Fault>,
+    /// The switch is asked to end it, and what arrives until then is still wanted.
+    pub is_finishing: bool,
     pub subscribing: Option<oneshot::Sender<Result<(), Fault>>>,
     pub taker: Option<oneshot::Sender<Taken>>,
 }
@@ -35,6 +37,7 @@ impl Inbox {
             bytes: 0,
             arrived: VecDeque::new(),
             ended: None,
+            is_finishing: false,
             subscribing: None,
             taker: None,
         };
@@ -55,6 +58,7 @@ impl Inbox {
             let credit = Credit { messages: self.messages, bytes: self.bytes.try_into().unwrap_or(0) };
             requests.push(Request::Subscribe { subscription, destination, lease: self.lease });
             requests.push(Request::Credit { subscription, credit });
+            requests.extend(self.is_finishing.then_some(Request::Unsubscribe { subscription }));
         }
     }
 

@@ -72,7 +72,13 @@ impl Options {
         }
     }
 
-    pub(crate) async fn open(&self, producer: Uuid) -> Result<(Connection, Welcome), Error> {
+    /// Finds the mistakes that need no network.
+    pub fn check(&self) -> Result<(), Error> {
+        self.tls().map(drop)
+    }
+
+    /// One connection, as far as the switch's welcome, for a caller that sends the frames itself.
+    pub async fn open(&self, producer: Uuid) -> Result<(Connection, Welcome), Error> {
         let (server, tls) = (&self.server, self.tls()?);
         let tcp = self.reach().await?;
         let key = self.key.as_deref().unwrap_or(DEVELOPMENT_KEY);

@@ -19,6 +19,8 @@ pub(crate) struct Parcel {
     pub source: Address,
     pub messages: Vec<Message>,
     pub load: Load,
+    /// For another producer's batch, its number and that producer's oldest unanswered one.
+    pub numbers: Option<(u64, u64)>,
     pub caller: Caller,
 }
 
@@ -32,13 +34,14 @@ struct Batch {
     publish: Publish,
     /// Each with the number of its messages. Empty once answered.
     callers: Vec<(Caller, usize)>,
+    is_relayed: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Outbox {
     waiting: VecDeque<Parcel>,
     waiting_load: Load,
-    /// Numbered from `oldest`, without gaps.
+    /// Numbered from `oldest`, without gaps, unless they are relayed.
     numbered: VecDeque<Batch>,
     oldest: u64,
     /// How many of `numbered` this connection has been given.
@@ -68,8 +71,10 @@ impl Outbox {
             let batch = self.gather(max_message)?;
             self.numbered.push_back(batch);
         }
-        let publish = &mut self.numbered.get_mut(self.sent)?.publish;
-        publish.oldest_unanswered = self.oldest;
+        let Batch { publish, is_relayed, .. } = self.numbered.get_mut(self.sent)?;
+        if !*is_relayed {
+            publish.oldest_unanswered = self.oldest;
+        }
         self.sent += 1;
         Some(publish)
     }
@@ -80,12 +85,13 @@ impl Outbox {
         while let Some(next) = self.waiting.front() {
             let goes = match &batch {
                 None => self.is_due(),
+                Some(batch) if batch.is_relayed => false,
                 Some(batch) => next.source == batch.publish.source && (load + next.load).fits_a_frame(),
             };
             if !goes {
                 break;
             }
-            let Parcel { source, mut messages, load: added, caller } = self.waiting.pop_front()?;
+            let Parcel { source, mut messages, load: added, numbers, caller } = self.waiting.pop_front()?;
             self.waiting_load = self.waiting_load - added;
             // Sent, such a message could cost the whole connection.
             if let [message] = &messages[..]
@@ -94,9 +100,11 @@ impl Outbox {
                 caller.answer.send(vec![Outcome::Refused(fault)]).ok();
                 continue;
             }
+            let (seq, oldest_unanswered) = numbers.unwrap_or((seq, self.oldest));
             let batch = batch.get_or_insert_with(|| Batch {
-                publish: Publish { seq, oldest_unanswered: self.oldest, source, messages: Vec::new() },
+                publish: Publish { seq, oldest_unanswered, source, messages: Vec::new() },
                 callers: Vec::new(),
+                is_relayed: numbers.is_some(),
             });
             batch.callers.push((caller, messages.len()));
             batch.publish.messages.append(&mut messages);
@@ -108,13 +116,16 @@ impl Outbox {
     fn is_due(&self) -> bool {
         let [first, last] =
             [self.waiting.front(), self.waiting.back()].map(|end| end.map(|parcel| &parcel.source));
-        let cannot_grow = !self.waiting_load.fits_a_frame() || first != last;
+        let is_relayed = self.waiting.front().is_some_and(|parcel| parcel.numbers.is_some());
+        let cannot_grow = !self.waiting_load.fits_a_frame() || first != last || is_relayed;
         self.numbered.len() < if cannot_grow { MAX_UNANSWERED as usize } else { EAGER_BATCHES }
     }
 
     pub fn answer(&mut self, seq: u64, outcomes: Vec<Outcome>) -> Result<(), Error> {
-        let index = seq.checked_sub(self.oldest).and_then(|index| usize::try_from(index).ok());
-        let batch = index.filter(|index| *index < self.sent).and_then(|index| self.numbered.get_mut(index));
+        // Answers come in order, so this is nearly always the first.
+        let mut unanswered =
+            self.numbered.iter_mut().take(self.sent).filter(|batch| !batch.callers.is_empty());
+        let batch = unanswered.find(|batch| batch.publish.seq == seq);
         let Some(batch) = batch.filter(|batch| batch.publish.messages.len() == outcomes.len()) else {
             return Err(Error::Protocol("it sent outcomes that match no batch"));
         };
@@ -151,6 +162,7 @@ mod tests {
             source: source.parse().unwrap(),
             load: Load::of_all(&messages),
             messages,
+            numbers: None,
             caller,
         });
         outcomes

@@ -20,6 +20,7 @@ pub(crate) enum Command {
     Publish(Parcel),
     Subscribe(u32, Box<Inbox>),
     Unsubscribe(u32),
+    Finish(u32),
     Grant(u32, Credit),
     Take(u32, oneshot::Sender<Taken>),
     Settle {
@@ -83,6 +84,12 @@ impl Session {
                 self.inboxes.insert(id, *inbox);
             }
             Command::Unsubscribe(id) => self.unsubscribe(id),
+            Command::Finish(id) => {
+                if let Some(inbox) = self.inboxes.get_mut(&id).filter(|inbox| !inbox.is_ended()) {
+                    inbox.is_finishing = true;
+                    self.requests.push(Request::Unsubscribe { subscription: id });
+                }
+            }
             Command::Grant(id, credit) => {
                 self.requests.extend(self.inboxes.get_mut(&id).map(|inbox| inbox.grant(credit)));
             }

@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::sync::oneshot;
 use turnout_wire::{Credit, Delivery, Settlement};
@@ -30,6 +30,12 @@ impl Subscription {
     /// Adds to the credit. What is unused carries over to a new connection.
     pub fn grant(&self, credit: Credit) {
         self.client.send(Command::Grant(self.id, credit));
+    }
+
+    /// Asks the switch for what is ready now, and no more. Once that is taken, [`Subscription::next`]
+    /// fails with [`Error::Refused`].
+    pub fn finish(&self) {
+        self.client.send(Command::Finish(self.id));
     }
 
     /// Waits for one or more deliveries. Cancelling it loses none.
@@ -98,6 +104,13 @@ impl Batch {
 pub struct Settler {
     client: Client,
     connection: u64,
+}
+
+/// Equal if they settle on the same connection.
+impl PartialEq for Settler {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.client.shared, &other.client.shared) && self.connection == other.connection
+    }
 }
 
 impl Settler {

@@ -121,7 +121,7 @@ impl Machine {
             credit,
         };
         let (sink, mut given) = mpsc::unbounded_channel();
-        core.turn(self.now, [Command::Subscribe(0, subscribe, sink), Command::Finish(0)])?;
+        core.turn(self.now, [Command::Subscribe(0, subscribe, sink.into()), Command::Finish(0)])?;
         let given: Vec<Delivery> = given.try_recv().unwrap_or_default();
         let mut settled = Vec::new();
         for Delivery { message: got, .. } in &given {

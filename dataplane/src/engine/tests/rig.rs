@@ -185,7 +185,7 @@ impl Rig {
         self.send(Command::Subscribe(
             self.receivers,
             Subscribe { selector, owner: "client".into(), lease, capabilities, credit },
-            sink,
+            sink.into(),
         ));
         Receiver { id: self.receivers, deliveries }
     }

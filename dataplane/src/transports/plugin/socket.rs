@@ -34,6 +34,13 @@ impl Options {
     }
 }
 
+impl Plugins {
+    /// For a switch that has no transports of its own.
+    pub fn none() -> Self {
+        Self::new(Placement { directory: PathBuf::new(), launcher: Launcher::Nobody })
+    }
+}
+
 /// Who runs a plugin's `command`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Launcher {

@@ -16,6 +16,9 @@ pub enum Peer {
     Application,
     /// Another switch, whose hop counts and `emergency` priority are subject to the rules for links.
     Switch,
+    /// A sidecar, for the EDRI router whose id is the producer id. After `Welcome`, both ends send the
+    /// frames of EDRI version 2.
+    Router,
 }
 
 /// A batch from one source. The switch answers a resend of `seq` as it answered the first.
@@ -72,7 +75,7 @@ impl Payload for Request {
 
     fn encode(&self, out: &mut BytesMut) {
         match self {
-            Self::Open(peer) => out.put_u8((*peer == Peer::Switch).into()),
+            Self::Open(peer) => out.put_u8(*peer as u8),
             Self::Heartbeat => {}
             Self::Publish(publish) => publish.encode(out),
             Self::Subscribe { subscription, destination, lease } => {
@@ -98,8 +101,12 @@ impl Payload for Request {
     fn decode(frame: &Frame) -> Result<Self, DecodeError> {
         let mut reader = Reader::new(&frame.payload);
         let request = match frame.kind {
-            FrameType::Open if flag(&mut reader, "kind of peer")? => Self::Open(Peer::Switch),
-            FrameType::Open => Self::Open(Peer::Application),
+            FrameType::Open => Self::Open(match reader.byte()? {
+                0 => Peer::Application,
+                1 => Peer::Switch,
+                2 => Peer::Router,
+                _ => return Err(DecodeError::Invalid("kind of peer")),
+            }),
             FrameType::Heartbeat => Self::Heartbeat,
             FrameType::Publish => Self::Publish(Publish::decode(&mut reader)?),
             FrameType::Subscribe => Self::Subscribe {
