@@ -39,6 +39,14 @@ switches:
   # Renewed after two thirds of this, with no restart.
   certificateLifetime: 2160h
 
+# The sidecar that a pod gets with the label turnout.dev/sidecar.
+sidecar:
+  # The webhook that adds it needs one cluster-wide grant: to patch its own configuration.
+  enabled: true
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+    limits: {memory: 512Mi}
+
 networkPolicy:
   # Who may read a switch's metrics port, unless its Switch sets metrics.scrapers.
   scrapers:

@@ -2,7 +2,8 @@
 //!
 //! `kubernetes::watch` fills the `index`, which wakes one worker for each Switch. A worker's pass
 //! (`reconcile`) compiles the resources, applies what `plan` wants, pushes the config to the pods and
-//! writes `status`. `schema` generates the CRDs and their reference from the same types.
+//! writes `status`. `schema` generates the CRDs and their reference from the same types. The `webhook`
+//! adds sidecars to pods.
 
 mod index;
 mod kubernetes;
@@ -13,6 +14,7 @@ mod reconcile;
 mod schema;
 mod settings;
 mod status;
+mod webhook;
 
 use std::{
     io::IsTerminal,
@@ -77,6 +79,7 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
         axum::serve(listener, metrics::router(metrics.clone(), index.clone(), ready.clone())).into_future(),
     );
 
+    webhook::start(client.clone(), &settings, metrics.clone()).await?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut election =
         Election::new(client.clone(), &settings.lease, &settings.identity, settings.lease_duration);

@@ -26,6 +26,7 @@ pub struct Metrics {
     pub reconciles: IntCounterVec,
     pub reconcile_duration: Histogram,
     pub pushes: IntCounterVec,
+    pub injections: IntCounterVec,
     pub api_writes: IntCounterVec,
     pub watch_errors: IntCounterVec,
     pub resyncs: IntCounter,
@@ -61,6 +62,12 @@ impl Metrics {
             reconcile_duration: registered(
                 &registry,
                 Histogram::with_opts(duration.buckets(exponential_buckets(0.004, 2.0, 13)?)),
+            )?,
+            injections: counters(
+                "injections_total",
+                "Pods that asked for a sidecar. An error is a denial.",
+                "result",
+                &results,
             )?,
             pushes: counters("pushes_total", "Configs sent to a pod.", "result", &results)?,
             api_writes: counters(

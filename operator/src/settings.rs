@@ -49,6 +49,8 @@ pub struct Settings {
     /// How often every object is read again, in case a change went unseen
     #[arg(long, default_value = "10m", value_parser = at_least::<1>)]
     pub resync_interval: Duration,
+    #[command(flatten)]
+    pub injection: crate::webhook::Options,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -69,7 +71,7 @@ pub struct NetworkSettings {
     pub dns: Vec<NetworkPolicyEgressRule>,
 }
 
-fn json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+pub fn json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     serde_json::from_str(text)
 }
 

@@ -35,10 +35,9 @@ def test_a_mistaken_value_is_named(setting, complaint):
     assert complaint in str(refusal.value).split("\n", 1)[1]
 
 
-def test_chosen_namespaces_get_no_cluster_wide_grant():
-    bindings = [
-        each for each in objects("watchNamespaces={shop,turnout}") if each["kind"].endswith("RoleBinding")
-    ]
+def test_without_the_webhook_chosen_namespaces_get_no_cluster_wide_grant():
+    rendered = objects("watchNamespaces={shop,turnout}", "sidecar.enabled=false")
+    bindings = [each for each in rendered if each["kind"].endswith("RoleBinding")]
     assert {(each["kind"], each["metadata"]["namespace"]) for each in bindings} == {
         ("RoleBinding", "shop"),
         ("RoleBinding", "turnout"),

@@ -8,6 +8,15 @@
 {{ include "turnout.operator" . }}:{{ .Release.Namespace }}
 {{- end }}
 
+{{/* The name of the webhook's Service and Secret. */}}
+{{- define "turnout.webhook" -}}
+{{ .Release.Name | trunc 50 | trimSuffix "-" }}-webhook
+{{- end }}
+
+{{- define "turnout.webhookConfiguration" -}}
+{{ include "turnout.webhook" . }}.{{ .Release.Namespace }}
+{{- end }}
+
 {{- define "turnout.image" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}

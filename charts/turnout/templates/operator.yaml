@@ -60,6 +60,11 @@ spec:
             - --certificate-lifetime={{ .Values.switches.certificateLifetime }}
             - {{ print "--pods=" (toJson $pods) | quote }}
             - {{ print "--network-policy=" (toJson $network) | quote }}
+            {{- if .Values.sidecar.enabled }}
+            - --webhook={{ include "turnout.webhookConfiguration" . }}
+            - --webhook-service={{ include "turnout.webhook" . }}
+            - {{ print "--sidecar-resources=" (toJson (.Values.sidecar.resources | default dict)) | quote }}
+            {{- end }}
             {{- with .Values.watchNamespaces }}
             - --namespaces={{ join "," . }}
             {{- end }}
@@ -74,6 +79,7 @@ spec:
             - {name: RUST_LOG, value: {{ quote $operator.logLevel }}}
           ports:
             - {name: metrics, containerPort: 8080}
+            - {name: webhook, containerPort: 8443}
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 1

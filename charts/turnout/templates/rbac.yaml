@@ -1,7 +1,7 @@
 {{- define "turnout.switchRules" -}}
 - apiGroups: [turnout.dev]
   resources: [switches, switchsecrets, policies, routes]
-  verbs: [list, watch]
+  verbs: [get, list, watch]
 - apiGroups: [turnout.dev]
   resources: [switches/status, switchsecrets/status, policies/status, routes/status]
   verbs: [patch]

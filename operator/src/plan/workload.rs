@@ -149,7 +149,7 @@ fn switch_container(mut container: Value, plugin_mounts: Vec<Value>, service_dom
 }
 
 /// A container's share of the `restricted` Pod Security level.
-pub(super) fn restricted(read_only_root: bool) -> Value {
+pub fn restricted(read_only_root: bool) -> Value {
     json!({
         "allowPrivilegeEscalation": false,
         "capabilities": {"drop": ["ALL"]},
