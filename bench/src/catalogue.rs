@@ -11,7 +11,7 @@ use crate::{
         Entrant, Scenario, Target,
     },
     studies::{backlog, floor, idle, tools},
-    systems::{Shape, bare, edri, jetstream, mosquitto, plugin, redis, switch::Security, turnout},
+    systems::{Shape, bare, edri, jetstream, mosquitto, plugin, redis, sidecar, switch::Security, turnout},
 };
 
 const TURNOUT: &str = "Turnout";
@@ -42,6 +42,7 @@ pub fn all(can_sync: bool) -> Vec<Scenario> {
         edri(),
         http(),
         http_batch(),
+        sidecar(),
         mqtt(),
         webhook(),
         plugin(),
@@ -207,6 +208,25 @@ fn http_batch() -> Scenario {
         targets: vec![Target::new(TURNOUT, RATE, AtLeast(2.0)).of(JETSTREAM)],
         ..scenario("http-batch", "HTTP batches", about)
     }
+}
+
+fn sidecar() -> Scenario {
+    use sidecar::Protocol::{Edri, Link};
+    let about = "128 B. Both clients share one sidecar, which reaches the switch over TLS, as direct link clients do.";
+    let mut scenario = scenario("sidecar", "Through the sidecar", about);
+    scenario.measures.insert(3, sidecar::CPU);
+    for (through, direct, protocol, count) in [
+        ("Turnout, link by sidecar", "Link, direct", Link, 1_000_000),
+        ("Turnout, EDRI by sidecar", "EDRI, direct", Edri, 300_000),
+    ] {
+        scenario.entrants.extend([(through, true), (direct, false)].map(|(name, has_sidecar)| {
+            Entrant::new(name, small(count), async move |site, work| {
+                sidecar::measure(site, work, protocol, has_sidecar).await
+            })
+        }));
+        scenario.targets.push(Target::new(through, RATE, AtLeast(0.6)).of(direct));
+    }
+    scenario
 }
 
 /// The far end is the limit if it spends more CPU on a message than the switch does.

@@ -1,10 +1,14 @@
 //! A Turnout switch as users run it: authenticated, checksummed, and synced before every acknowledgement.
 
-use std::{fs, net::SocketAddr};
+use std::{
+    fs,
+    net::{Ipv4Addr, SocketAddr},
+    process::Command,
+};
 
 use anyhow::Result;
 use serde_json::Value;
-use turnout_client::{Authority, Options};
+use turnout_client::{Authority, Options, wire::handshake::DEVELOPMENT_KEY};
 use turnout_workload::{
     Work,
     turnout::{Receiver, Sender},
@@ -20,6 +24,8 @@ use crate::{
 /// In a directory of its own, since the switch wakes for every change beside it.
 pub const MANIFESTS: &str = "manifests/bench.yaml";
 pub const DATA: &str = "data";
+const KEYS: &str = "keys";
+const CERTIFICATE: &str = "tls.crt";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Security {
@@ -39,24 +45,45 @@ pub struct Switch {
 
 impl Switch {
     pub async fn start(site: &Site, resources: &[Value], security: Security) -> Result<Self> {
-        let (key, [link, http, edri, status]) = (hex::encode(rand::random::<[u8; 32]>()), free_addresses()?);
-        let mut options = Options { key: Some(key.clone().into()), ..Options::new(link.to_string()) };
-        let mut command = command(&site.programs.turnout()?);
+        let (key, mut command) =
+            (hex::encode(rand::random::<[u8; 32]>()), command(&site.programs.turnout()?));
         fs::create_dir(site.path("manifests"))?;
-        site.write("keys", &key)?;
+        site.write(KEYS, &key)?;
         command.args(["serve", "-f"]).arg(site.write(MANIFESTS, manifests::file(resources, &key))?);
-        command.arg("--data-dir").arg(site.path(DATA)).args(["--edri-other-port", "0"]);
-        for (name, address) in [("link", link), ("http", http), ("edri", edri), ("status", status)] {
-            command.arg(format!("--{name}-port={}", address.port()));
-        }
+        command.arg("--data-dir").arg(site.path(DATA));
+        let mut authority = None;
         if security == Security::Tls {
-            let issued = rcgen::generate_simple_self_signed([link.ip().to_string()])?;
-            command.arg("--tls-cert").arg(site.write("tls.crt", issued.cert.pem())?);
+            let issued = rcgen::generate_simple_self_signed([Ipv4Addr::LOCALHOST.to_string()])?;
+            command.arg("--tls-cert").arg(site.write(CERTIFICATE, issued.cert.pem())?);
             command.arg("--tls-key").arg(site.write("tls.key", issued.signing_key.serialize_pem())?);
-            options.authority = Some(Authority::from_pem(issued.cert.pem().as_bytes())?);
+            authority = Some(Authority::from_pem(issued.cert.pem().as_bytes())?);
         }
+        Self::launch(site, "turnout", command, key, authority).await
+    }
+
+    /// A sidecar for this switch, which must have TLS. To its clients it is a switch without credentials.
+    pub async fn sidecar(&self, site: &Site) -> Result<Self> {
+        let mut command = command(&site.programs.turnout()?);
+        command.args(["sidecar", "--server", &self.options.server]);
+        command.arg("--key-file").arg(site.path(KEYS)).arg("--ca-file").arg(site.path(CERTIFICATE));
+        Self::launch(site, "sidecar", command, str::from_utf8(DEVELOPMENT_KEY)?.to_owned(), None).await
+    }
+
+    async fn launch(
+        site: &Site,
+        name: &str,
+        mut command: Command,
+        key: String,
+        authority: Option<Authority>,
+    ) -> Result<Self> {
+        let [link, http, edri, other, status] = free_addresses()?;
+        let ports =
+            [("LINK", link), ("HTTP", http), ("EDRI", edri), ("EDRI_OTHER", other), ("STATUS", status)];
+        command
+            .envs(ports.map(|(name, address)| (format!("TURNOUT_{name}_PORT"), address.port().to_string())));
+        let options = Options { key: Some(key.clone().into()), authority, ..Options::new(link.to_string()) };
         let mut switch =
-            Self { server: Server::start(site, "turnout", command)?, key, options, http, edri, status };
+            Self { server: Server::start(site, name, command)?, key, options, http, edri, status };
         switch.ready(1).await?;
         Ok(switch)
     }
@@ -78,7 +105,7 @@ impl Switch {
 
 /// For the HTTP API of the site's switch.
 pub async fn token(site: &Site) -> Result<String> {
-    Ok(output(&site.programs.turnout()?, &["token", &site.path("keys").to_string_lossy()])
+    Ok(output(&site.programs.turnout()?, &["token", &site.path(KEYS).to_string_lossy()])
         .await?
         .trim()
         .to_owned())
