@@ -50,11 +50,11 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: "One data plane: a pod, its volume and its Service."
+        description: "One data plane: its pods, their volumes and its Service."
         properties:
           spec:
             default: {}
-            description: "One data plane: a pod, its volume and its Service."
+            description: "One data plane: its pods, their volumes and its Service."
             properties:
               deadLetterTtl:
                 default: 168h
@@ -252,6 +252,12 @@ spec:
                   type: string
                 description: Further labels for the pod.
                 type: object
+              replicas:
+                default: 1
+                description: How many pods serve it. More than one needs store.jetstream.
+                maximum: 32
+                minimum: 1
+                type: integer
               resources:
                 description: CPU and memory for the switch's container.
                 properties:
@@ -738,7 +744,7 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               storage:
                 default: {}
-                description: The volume that holds the queue.
+                description: Each pod's volume, which holds the queue unless store names another place.
                 properties:
                   size:
                     default: 8Gi
@@ -752,6 +758,151 @@ spec:
                       Defaults to the cluster's default StorageClass. Read only when the volume is
                       made.
                     type: string
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              store:
+                description: Where the queue is kept. By default that is the pod's volume.
+                properties:
+                  jetstream:
+                    description: >-
+                      Keeps the queue in a NATS JetStream cluster, 2.10 or later, which all replicas
+                      share.
+                    properties:
+                      egress:
+                        description: "Where the NetworkPolicy lets the switch connect. By default: the pods of an in-cluster Service, or the port of another host."
+                        properties:
+                          peers:
+                            description: >-
+                              The pods and address blocks that it may reach. Left out, they keep their
+                              default.
+                            items:
+                              properties:
+                                ipBlock:
+                                  properties:
+                                    cidr:
+                                      type: string
+                                    except:
+                                      items:
+                                        type: string
+                                      type: array
+                                  required:
+                                  - cidr
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                namespaceSelector:
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            type: string
+                                          operator:
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      type: array
+                                    matchLabels:
+                                      additionalProperties:
+                                        type: string
+                                      type: object
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                podSelector:
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            type: string
+                                          operator:
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      type: array
+                                    matchLabels:
+                                      additionalProperties:
+                                        type: string
+                                      type: object
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            maxItems: 64
+                            type: array
+                          ports:
+                            description: The ports that it may reach. Left out, they keep their default.
+                            items:
+                              properties:
+                                endPort:
+                                  type: integer
+                                port:
+                                  x-kubernetes-int-or-string: true
+                                protocol:
+                                  type: string
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            maxItems: 64
+                            type: array
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      replication:
+                        default: 3
+                        description: How many NATS servers keep the queue. A write needs more than half of them.
+                        maximum: 5
+                        minimum: 1
+                        type: integer
+                      secretName:
+                        description: >-
+                          A Secret with username and password, token, nkey or creds; and any of ca.crt,
+                          and tls.crt with tls.key.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        type: string
+                      size:
+                        default: 4Gi
+                        description: >-
+                          What the stream reserves on each of its servers, at least 1Gi. The backlog may
+                          fill a third of it.
+                        maxLength: 32
+                        minimum: 0
+                        pattern: ^[0-9]+(\.[0-9]+)?(k|[KMGT]i?)?$
+                        x-kubernetes-int-or-string: true
+                      stream:
+                        description: >-
+                          The stream, which Turnout makes. Defaults to turnout_NAMESPACE_NAME, or
+                          turnout_NAME outside Kubernetes.
+                        maxLength: 160
+                        pattern: ^[-_A-Za-z0-9]+$
+                        type: string
+                      urls:
+                        description: >-
+                          nats://HOST:4222, or tls://HOST:4222, for each server or for a name that leads
+                          to all of them.
+                        items:
+                          maxLength: 1024
+                          pattern: ^(nats|tls)://[^@/ ]+/?$
+                          type: string
+                        maxItems: 16
+                        minItems: 1
+                        type: array
+                    required:
+                    - urls
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               tls:
@@ -1283,6 +1434,13 @@ spec:
               observedGeneration:
                 description: The generation that this status describes.
                 type: integer
+              replicas:
+                description: How many pods there are.
+                minimum: 0
+                type: integer
+              selector:
+                description: The label selector of those pods, for autoscalers.
+                type: string
             type: object
         type: object
         x-kubernetes-validations:
@@ -1291,6 +1449,10 @@ spec:
     served: true
     storage: true
     subresources:
+      scale:
+        labelSelectorPath: .status.selector
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
       status: {}
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -1318,7 +1480,7 @@ spec:
   variables:
   - expression: dyn(object.spec)
     name: spec
-  - expression: "variables.spec.map(key, !(key in ['deadLetterTtl', 'dedupTtl', 'edri', 'hopLimit', 'imagePullSecrets', 'limits', 'maxAttachmentBytes', 'maxMessage', 'metrics', 'podAnnotations', 'podLabels', 'resources', 'scheduling', 'service', 'serviceDelivery', 'storage', 'tls', 'transports', 'ttl']), ' spec.' + key).join('') + ('edri' in variables.spec ? variables.spec['edri'].map(key, !(key in ['mailboxMax', 'mailboxTtl', 'version']), ' spec.edri.' + key).join('') : '') + ('imagePullSecrets' in variables.spec ? variables.spec['imagePullSecrets'].map(x0, x0.map(key, !(key in ['name']), ' spec.imagePullSecrets[].' + key).join('')).join('') : '') + ('limits' in variables.spec ? variables.spec['limits'].map(key, !(key in ['global', 'perRoute', 'perSender']), ' spec.limits.' + key).join('') + ('global' in variables.spec['limits'] ? variables.spec['limits']['global'].map(key, !(key in ['attachmentBytes', 'queueMax']), ' spec.limits.global.' + key).join('') : '') + ('perRoute' in variables.spec['limits'] ? variables.spec['limits']['perRoute'].map(key, !(key in ['queueMax']), ' spec.limits.perRoute.' + key).join('') : '') + ('perSender' in variables.spec['limits'] ? variables.spec['limits']['perSender'].map(key, !(key in ['bytesPerHour', 'messagesPerMinute']), ' spec.limits.perSender.' + key).join('') : '') : '') + ('metrics' in variables.spec ? variables.spec['metrics'].map(key, !(key in ['scrapers']), ' spec.metrics.' + key).join('') + ('scrapers' in variables.spec['metrics'] ? variables.spec['metrics']['scrapers'].map(x0, x0.map(key, !(key in ['ipBlock', 'namespaceSelector', 'podSelector']), ' spec.metrics.scrapers[].' + key).join('') + ('ipBlock' in x0 ? x0['ipBlock'].map(key, !(key in ['cidr', 'except']), ' spec.metrics.scrapers[].ipBlock.' + key).join('') : '') + ('namespaceSelector' in x0 ? x0['namespaceSelector'].map(key, !(key in ['matchExpressions', 'matchLabels']), ' spec.metrics.scrapers[].namespaceSelector.' + key).join('') + ('matchExpressions' in x0['namespaceSelector'] ? x0['namespaceSelector']['matchExpressions'].map(x1, x1.map(key, !(key in ['key', 'operator', 'values']), ' spec.metrics.scrapers[].namespaceSelector.matchExpressions[].' + key).join('')).join('') : '') : '') + ('podSelector' in x0 ? x0['podSelector'].map(key, !(key in ['matchExpressions', 'matchLabels']), ' spec.metrics.scrapers[].podSelector.' + key).join('') + ('matchExpressions' in x0['podSelector'] ? x0['podSelector']['matchExpressions'].map(x1, x1.map(key, !(key in ['key', 'operator', 'values']), ' spec.metrics.scrapers[].podSelector.matchExpressions[].' + key).join('')).join('') : '') : '')).join('') : '') : '') + ('resources' in variables.spec ? variables.spec['resources'].map(key, !(key in ['claims', 'limits', 'requests']), ' spec.resources.' + key).join('') + ('claims' in variables.spec['resources'] ? variables.spec['resources']['claims'].map(x0, x0.map(key, !(key in ['name', 'request']), ' spec.resources.claims[].' + key).join('')).join('') : '') : '') + ('scheduling' in variables.spec ? variables.spec['scheduling'].map(key, !(key in ['affinity', 'nodeSelector', 'priorityClassName', 'tolerations']), ' spec.scheduling.' + key).join('') + ('tolerations' in variables.spec['scheduling'] ? variables.spec['scheduling']['tolerations'].map(x0, x0.map(key, !(key in ['effect', 'key', 'operator', 'tolerationSeconds', 'value']), ' spec.scheduling.tolerations[].' + key).join('')).join('') : '') : '') + ('service' in variables.spec ? variables.spec['service'].map(key, !(key in ['annotations', 'loadBalancerSourceRanges', 'type']), ' spec.service.' + key).join('') : '') + ('serviceDelivery' in variables.spec ? variables.spec['serviceDelivery'].map(key, !(key in ['concurrency', 'secretName', 'timeout']), ' spec.serviceDelivery.' + key).join('') : '') + ('storage' in variables.spec ? variables.spec['storage'].map(key, !(key in ['size', 'storageClassName']), ' spec.storage.' + key).join('') : '') + ('tls' in variables.spec ? variables.spec['tls'].map(key, !(key in ['extraNames']), ' spec.tls.' + key).join('') : '') + ('transports' in variables.spec ? variables.spec['transports'].map(x0, x0.map(key, !(key in ['allowImages', 'allowVideo', 'budget', 'class', 'dedup', 'egress', 'http', 'link', 'maxPayloadBytes', 'mqtt', 'name', 'plugin']), ' spec.transports[].' + key).join('') + ('budget' in x0 ? x0['budget'].map(key, !(key in ['messagesPerMinute']), ' spec.transports[].budget.' + key).join('') : '') + ('egress' in x0 ? x0['egress'].map(key, !(key in ['peers', 'ports']), ' spec.transports[].egress.' + key).join('') + ('peers' in x0['egress'] ? x0['egress']['peers'].map(x1, x1.map(key, !(key in ['ipBlock', 'namespaceSelector', 'podSelector']), ' spec.transports[].egress.peers[].' + key).join('') + ('ipBlock' in x1 ? x1['ipBlock'].map(key, !(key in ['cidr', 'except']), ' spec.transports[].egress.peers[].ipBlock.' + key).join('') : '') + ('namespaceSelector' in x1 ? x1['namespaceSelector'].map(key, !(key in ['matchExpressions', 'matchLabels']), ' spec.transports[].egress.peers[].namespaceSelector.' + key).join('') + ('matchExpressions' in x1['namespaceSelector'] ? x1['namespaceSelector']['matchExpressions'].map(x2, x2.map(key, !(key in ['key', 'operator', 'values']), ' spec.transports[].egress.peers[].namespaceSelector.matchExpressions[].' + key).join('')).join('') : '') : '') + ('podSelector' in x1 ? x1['podSelector'].map(key, !(key in ['matchExpressions', 'matchLabels']), ' spec.transports[].egress.peers[].podSelector.' + key).join('') + ('matchExpressions' in x1['podSelector'] ? x1['podSelector']['matchExpressions'].map(x2, x2.map(key, !(key in ['key', 'operator', 'values']), ' spec.transports[].egress.peers[].podSelector.matchExpressions[].' + key).join('')).join('') : '') : '')).join('') : '') + ('ports' in x0['egress'] ? x0['egress']['ports'].map(x1, x1.map(key, !(key in ['endPort', 'port', 'protocol']), ' spec.transports[].egress.ports[].' + key).join('')).join('') : '') : '') + ('http' in x0 ? x0['http'].map(key, !(key in ['endpoints']), ' spec.transports[].http.' + key).join('') + ('endpoints' in x0['http'] ? x0['http']['endpoints'].map(x1, x0['http']['endpoints'][x1].map(key, !(key in ['concurrency', 'secretName', 'timeout', 'url']), ' spec.transports[].http.endpoints[].' + key).join('')).join('') : '') : '') + ('link' in x0 ? x0['link'].map(key, !(key in ['address', 'allowEmergency', 'maxHops', 'secretName', 'serverName']), ' spec.transports[].link.' + key).join('') : '') + ('mqtt' in x0 ? x0['mqtt'].map(key, !(key in ['clientId', 'secretName', 'url', 'version']), ' spec.transports[].mqtt.' + key).join('') : '') + ('plugin' in x0 ? x0['plugin'].map(key, !(key in ['command', 'concurrency', 'config', 'env', 'image', 'mounts', 'peerUid', 'ping', 'resources', 'securityContext', 'timeout']), ' spec.transports[].plugin.' + key).join('') + ('mounts' in x0['plugin'] ? x0['plugin']['mounts'].map(x1, x1.map(key, !(key in ['claimName', 'configMapName', 'hostPath', 'path', 'readOnly', 'secretName']), ' spec.transports[].plugin.mounts[].' + key).join('')).join('') : '') + ('resources' in x0['plugin'] ? x0['plugin']['resources'].map(key, !(key in ['claims', 'limits', 'requests']), ' spec.transports[].plugin.resources.' + key).join('') + ('claims' in x0['plugin']['resources'] ? x0['plugin']['resources']['claims'].map(x1, x1.map(key, !(key in ['name', 'request']), ' spec.transports[].plugin.resources.claims[].' + key).join('')).join('') : '') : '') + ('securityContext' in x0['plugin'] ? x0['plugin']['securityContext'].map(key, !(key in ['allowPrivilegeEscalation', 'appArmorProfile', 'capabilities', 'privileged', 'procMount', 'readOnlyRootFilesystem', 'runAsGroup', 'runAsNonRoot', 'runAsUser', 'seLinuxOptions', 'seccompProfile', 'windowsOptions']), ' spec.transports[].plugin.securityContext.' + key).join('') + ('appArmorProfile' in x0['plugin']['securityContext'] ? x0['plugin']['securityContext']['appArmorProfile'].map(key, !(key in ['localhostProfile', 'type']), ' spec.transports[].plugin.securityContext.appArmorProfile.' + key).join('') : '') + ('capabilities' in x0['plugin']['securityContext'] ? x0['plugin']['securityContext']['capabilities'].map(key, !(key in ['add', 'drop']), ' spec.transports[].plugin.securityContext.capabilities.' + key).join('') : '') + ('seLinuxOptions' in x0['plugin']['securityContext'] ? x0['plugin']['securityContext']['seLinuxOptions'].map(key, !(key in ['level', 'role', 'type', 'user']), ' spec.transports[].plugin.securityContext.seLinuxOptions.' + key).join('') : '') + ('seccompProfile' in x0['plugin']['securityContext'] ? x0['plugin']['securityContext']['seccompProfile'].map(key, !(key in ['localhostProfile', 'type']), ' spec.transports[].plugin.securityContext.seccompProfile.' + key).join('') : '') + ('windowsOptions' in x0['plugin']['securityContext'] ? x0['plugin']['securityContext']['windowsOptions'].map(key, !(key in ['gmsaCredentialSpec', 'gmsaCredentialSpecName', 'hostProcess', 'runAsUserName']), ' spec.transports[].plugin.securityContext.windowsOptions.' + key).join('') : '') : '') : '')).join('') : '')"
+  - expression: "variables.spec.map(key, !(key in ['deadLetterTtl', 'dedupTtl', 'edri', 'hopLimit', 'imagePullSecrets', 'limits', 'maxAttachmentBytes', 'maxMessage', 'metrics', 'podAnnotations', 'podLabels', 'replicas', 'resources', 'scheduling', 'service', 'serviceDelivery', 'storage', 'store', 'tls', 'transports', 'ttl']), ' spec.' + key).join('') + ('edri' in variables.spec ? variables.spec['edri'].map(key, !(key in ['mailboxMax', 'mailboxTtl', 'version']), ' spec.edri.' + key).join('') : '') + ('imagePullSecrets' in variables.spec ? variables.spec['imagePullSecrets'].map(x0, x0.map(key, !(key in ['name']), ' spec.imagePullSecrets[].' + key).join('')).join('') : '') + ('limits' in variables.spec ? variables.spec['limits'].map(key, !(key in ['global', 'perRoute', 'perSender']), ' spec.limits.' + key).join('') + ('global' in variables.spec['limits'] ? variables.spec['limits']['global'].map(key, !(key in ['attachmentBytes', 'queueMax']), ' spec.limits.global.' + key).join('') : '') + ('perRoute' in variables.spec['limits'] ? variables.spec['limits']['perRoute'].map(key, !(key in ['queueMax']), ' spec.limits.perRoute.' + key).join('') : '') + ('perSender' in variables.spec['limits'] ? variables.spec['limits']['perSender'].map(key, !(key in ['bytesPerHour', 'messagesPerMinute']), ' spec.limits.perSender.' + key).join('') : '') : '') + ('metrics' in variables.spec ? variables.spec['metrics'].map(key, !(key in ['scrapers']), ' spec.metrics.' + key).join('') + ('scrapers' in variables.spec['metrics'] ? variables.spec['metrics']['scrapers'].map(x0, x0.map(key, !(key in ['ipBlock', 'namespaceSelector', 'podSelector']), ' spec.metrics.scrapers[].' + key).join('') + ('ipBlock' in x0 ? x0['ipBlock'].map(key, !(key in ['cidr', 'except']), ' spec.metrics.scrapers[].ipBlock.' + key).join('') : '') + ('namespaceSelector' in x0 ? x0['namespaceSelector'].map(key, !(key in ['matchExpressions', 'matchLabels']), ' spec.metrics.scrapers[].namespaceSelector.' + key).join('') + ('matchExpressions' in x0['namespaceSelector'] ? x0['namespaceSelector']['matchExpressions'].map(x1, x1.map(key, !(key in ['key', 'operator', 'values']), ' spec.metrics.scrapers[].namespaceSelector.matchExpressions[].' + key).join('')).join('') : '') : '') + ('podSelector' in x0 ? x0['podSelector'].map(key, !(key in ['matchExpressions', 'matchLabels']), ' spec.metrics.scrapers[].podSelector.' + key).join('') + ('matchExpressions' in x0['podSelector'] ? x0['podSelector']['matchExpressions'].map(x1, x1.map(key, !(key in ['key', 'operator', 'values']), ' spec.metrics.scrapers[].podSelector.matchExpressions[].' + key).join('')).join('') : '') : '')).join('') : '') : '') + ('resources' in variables.spec ? variables.spec['resources'].map(key, !(key in ['claims', 'limits', 'requests']), ' spec.resources.' + key).join('') + ('claims' in variables.spec['resources'] ? variables.spec['resources']['claims'].map(x0, x0.map(key, !(key in ['name', 'request']), ' spec.resources.claims[].' + key).join('')).join('') : '') : '') + ('scheduling' in variables.spec ? variables.spec['scheduling'].map(key, !(key in ['affinity', 'nodeSelector', 'priorityClassName', 'tolerations']), ' spec.scheduling.' + key).join('') + ('tolerations' in variables.spec['scheduling'] ? variables.spec['scheduling']['tolerations'].map(x0, x0.map(key, !(key in ['effect', 'key', 'operator', 'tolerationSeconds', 'value']), ' spec.scheduling.tolerations[].' + key).join('')).join('') : '') : '') + ('service' in variables.spec ? variables.spec['service'].map(key, !(key in ['annotations', 'loadBalancerSourceRanges', 'type']), ' spec.service.' + key).join('') : '') + ('serviceDelivery' in variables.spec ? variables.spec['serviceDelivery'].map(key, !(key in ['concurrency', 'secretName', 'timeout']), ' spec.serviceDelivery.' + key).join('') : '') + ('storage' in variables.spec ? variables.spec['storage'].map(key, !(key in ['size', 'storageClassName']), ' spec.storage.' + key).join('') : '') + ('store' in variables.spec ? variables.spec['store'].map(key, !(key in ['jetstream']), ' spec.store.' + key).join('') + ('jetstream' in variables.spec['store'] ? variables.spec['store']['jetstream'].map(key, !(key in ['egress', 'replication', 'secretName', 'size', 'stream', 'urls']), ' spec.store.jetstream.' + key).join('') + ('egress' in variables.spec['store']['jetstream'] ? variables.spec['store']['jetstream']['egress'].map(key, !(key in ['peers', 'ports']), ' spec.store.jetstream.egress.' + key).join('') + ('peers' in variables.spec['store']['jetstream']['egress'] ? variables.spec['store']['jetstream']['egress']['peers'].map(x0, x0.map(key, !(key in ['ipBlock', 'namespaceSelector', 'podSelector']), ' spec.store.jetstream.egress.peers[].' + key).join('') + ('ipBlock' in x0 ? x0['ipBlock'].map(key, !(key in ['cidr', 'except']), ' spec.store.jetstream.egress.peers[].ipBlock.' + key).join('') : '') + ('namespaceSelector' in x0 ? x0['namespaceSelector'].map(key, !(key in ['matchExpressions', 'matchLabels']), ' spec.store.jetstream.egress.peers[].namespaceSelector.' + key).join('') + ('matchExpressions' in x0['namespaceSelector'] ? x0['namespaceSelector']['matchExpressions'].map(x1, x1.map(key, !(key in ['key', 'operator', 'values']), ' spec.store.jetstream.egress.peers[].namespaceSelector.matchExpressions[].' + key).join('')).join('') : '') : '') + ('podSelector' in x0 ? x0['podSelector'].map(key, !(key in ['matchExpressions', 'matchLabels']), ' spec.store.jetstream.egress.peers[].podSelector.' + key).join('') + ('matchExpressions' in x0['podSelector'] ? x0['podSelector']['matchExpressions'].map(x1, x1.map(key, !(key in ['key', 'operator', 'values']), ' spec.store.jetstream.egress.peers[].podSelector.matchExpressions[].' + key).join('')).join('') : '') : '')).join('') : '') + ('ports' in variables.spec['store']['jetstream']['egress'] ? variables.spec['store']['jetstream']['egress']['ports'].map(x0, x0.map(key, !(key in ['endPort', 'port', 'protocol']), ' spec.store.jetstream.egress.ports[].' + key).join('')).join('') : '') : '') : '') : '') + ('tls' in variables.spec ? variables.spec['tls'].map(key, !(key in ['extraNames']), ' spec.tls.' + key).join('') : '') + ('transports' in variables.spec ? variables.spec['transports'].map(x0, x0.map(key, !(key in ['allowImages', 'allowVideo', 'budget', 'class', 'dedup', 'egress', 'http', 'link', 'maxPayloadBytes', 'mqtt', 'name', 'plugin']), ' spec.transports[].' + key).join('') + ('budget' in x0 ? x0['budget'].map(key, !(key in ['messagesPerMinute']), ' spec.transports[].budget.' + key).join('') : '') + ('egress' in x0 ? x0['egress'].map(key, !(key in ['peers', 'ports']), ' spec.transports[].egress.' + key).join('') + ('peers' in x0['egress'] ? x0['egress']['peers'].map(x1, x1.map(key, !(key in ['ipBlock', 'namespaceSelector', 'podSelector']), ' spec.transports[].egress.peers[].' + key).join('') + ('ipBlock' in x1 ? x1['ipBlock'].map(key, !(key in ['cidr', 'except']), ' spec.transports[].egress.peers[].ipBlock.' + key).join('') : '') + ('namespaceSelector' in x1 ? x1['namespaceSelector'].map(key, !(key in ['matchExpressions', 'matchLabels']), ' spec.transports[].egress.peers[].namespaceSelector.' + key).join('') + ('matchExpressions' in x1['namespaceSelector'] ? x1['namespaceSelector']['matchExpressions'].map(x2, x2.map(key, !(key in ['key', 'operator', 'values']), ' spec.transports[].egress.peers[].namespaceSelector.matchExpressions[].' + key).join('')).join('') : '') : '') + ('podSelector' in x1 ? x1['podSelector'].map(key, !(key in ['matchExpressions', 'matchLabels']), ' spec.transports[].egress.peers[].podSelector.' + key).join('') + ('matchExpressions' in x1['podSelector'] ? x1['podSelector']['matchExpressions'].map(x2, x2.map(key, !(key in ['key', 'operator', 'values']), ' spec.transports[].egress.peers[].podSelector.matchExpressions[].' + key).join('')).join('') : '') : '')).join('') : '') + ('ports' in x0['egress'] ? x0['egress']['ports'].map(x1, x1.map(key, !(key in ['endPort', 'port', 'protocol']), ' spec.transports[].egress.ports[].' + key).join('')).join('') : '') : '') + ('http' in x0 ? x0['http'].map(key, !(key in ['endpoints']), ' spec.transports[].http.' + key).join('') + ('endpoints' in x0['http'] ? x0['http']['endpoints'].map(x1, x0['http']['endpoints'][x1].map(key, !(key in ['concurrency', 'secretName', 'timeout', 'url']), ' spec.transports[].http.endpoints[].' + key).join('')).join('') : '') : '') + ('link' in x0 ? x0['link'].map(key, !(key in ['address', 'allowEmergency', 'maxHops', 'secretName', 'serverName']), ' spec.transports[].link.' + key).join('') : '') + ('mqtt' in x0 ? x0['mqtt'].map(key, !(key in ['clientId', 'secretName', 'url', 'version']), ' spec.transports[].mqtt.' + key).join('') : '') + ('plugin' in x0 ? x0['plugin'].map(key, !(key in ['command', 'concurrency', 'config', 'env', 'image', 'mounts', 'peerUid', 'ping', 'resources', 'securityContext', 'timeout']), ' spec.transports[].plugin.' + key).join('') + ('mounts' in x0['plugin'] ? x0['plugin']['mounts'].map(x1, x1.map(key, !(key in ['claimName', 'configMapName', 'hostPath', 'path', 'readOnly', 'secretName']), ' spec.transports[].plugin.mounts[].' + key).join('')).join('') : '') + ('resources' in x0['plugin'] ? x0['plugin']['resources'].map(key, !(key in ['claims', 'limits', 'requests']), ' spec.transports[].plugin.resources.' + key).join('') + ('claims' in x0['plugin']['resources'] ? x0['plugin']['resources']['claims'].map(x1, x1.map(key, !(key in ['name', 'request']), ' spec.transports[].plugin.resources.claims[].' + key).join('')).join('') : '') : '') + ('securityContext' in x0['plugin'] ? x0['plugin']['securityContext'].map(key, !(key in ['allowPrivilegeEscalation', 'appArmorProfile', 'capabilities', 'privileged', 'procMount', 'readOnlyRootFilesystem', 'runAsGroup', 'runAsNonRoot', 'runAsUser', 'seLinuxOptions', 'seccompProfile', 'windowsOptions']), ' spec.transports[].plugin.securityContext.' + key).join('') + ('appArmorProfile' in x0['plugin']['securityContext'] ? x0['plugin']['securityContext']['appArmorProfile'].map(key, !(key in ['localhostProfile', 'type']), ' spec.transports[].plugin.securityContext.appArmorProfile.' + key).join('') : '') + ('capabilities' in x0['plugin']['securityContext'] ? x0['plugin']['securityContext']['capabilities'].map(key, !(key in ['add', 'drop']), ' spec.transports[].plugin.securityContext.capabilities.' + key).join('') : '') + ('seLinuxOptions' in x0['plugin']['securityContext'] ? x0['plugin']['securityContext']['seLinuxOptions'].map(key, !(key in ['level', 'role', 'type', 'user']), ' spec.transports[].plugin.securityContext.seLinuxOptions.' + key).join('') : '') + ('seccompProfile' in x0['plugin']['securityContext'] ? x0['plugin']['securityContext']['seccompProfile'].map(key, !(key in ['localhostProfile', 'type']), ' spec.transports[].plugin.securityContext.seccompProfile.' + key).join('') : '') + ('windowsOptions' in x0['plugin']['securityContext'] ? x0['plugin']['securityContext']['windowsOptions'].map(key, !(key in ['gmsaCredentialSpec', 'gmsaCredentialSpecName', 'hostProcess', 'runAsUserName']), ' spec.transports[].plugin.securityContext.windowsOptions.' + key).join('') : '') : '') : '')).join('') : '')"
     name: unknown
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -11,7 +11,10 @@ use crate::{
         Entrant, Scenario, Target,
     },
     studies::{backlog, floor, idle, tools},
-    systems::{Shape, bare, edri, jetstream, mosquitto, plugin, redis, sidecar, switch::Security, turnout},
+    systems::{
+        Shape, bare, edri, jetstream, mosquitto, plugin, redis, replicated, sidecar, switch::Security,
+        turnout,
+    },
 };
 
 const TURNOUT: &str = "Turnout";
@@ -39,6 +42,8 @@ pub fn all(can_sync: bool) -> Vec<Scenario> {
         ),
         single(can_sync),
         open_loop(),
+        replicas("replicas", "Replicas on JetStream, 128 B", small(4000), 25.0),
+        replicas("replicas-64kib", "Replicas on JetStream, 64 KiB", Work::new(64 << 10, 1000, 64), 1.0),
         edri(),
         http(),
         http_batch(),
@@ -164,6 +169,21 @@ fn open_loop() -> Scenario {
         measures: vec![RECEIVE_P50, RECEIVE_P99, RECEIVE_MAX, RATE, SERVER_CPU],
         targets: vec![Target::new(TURNOUT, RECEIVE_P99, Under(1.0)).of(REDIS_ALWAYS)],
         ..scenario("open-loop", "50,000 a second, open loop", about)
+    }
+}
+
+fn replicas(name: &'static str, title: &'static str, work: Work, factor: f64) -> Scenario {
+    const DIRECT: &str = "JetStream, used directly";
+    let about = "Three NATS servers with `sync_interval: always`, and a stream on all three. Turnout's publisher \
+                 is at one replica and its consumer at another.";
+    Scenario {
+        entrants: vec![
+            Entrant::new(TURNOUT, work, replicated::turnout).times(factor),
+            Entrant::new(DIRECT, work, replicated::direct),
+        ],
+        measures: vec![RATE, MESSAGES, ACK_P50, RECEIVE_P50],
+        targets: vec![Target::new(TURNOUT, RATE, AtLeast(0.7)).of(DIRECT)],
+        ..scenario(name, title, about)
     }
 }
 

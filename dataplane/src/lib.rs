@@ -1,6 +1,6 @@
 //! The data plane: a store-and-forward switch, and its command line.
 //!
-//! `serve` assembles a running [`switch::Switch`]. Its `engine` is the queue, on a `store`. Every
+//! `serve` assembles a running [`switch::Switch`]. Its `engine` is the queue, on a `store` or on `jetstream`. Every
 //! interface around it only translates: it publishes batches, and leases and settles deliveries.
 
 mod access;
@@ -10,6 +10,7 @@ mod cluster;
 mod edri;
 mod engine;
 mod http;
+mod jetstream;
 mod link;
 mod listen;
 mod manifests;
@@ -19,6 +20,7 @@ mod serve;
 mod sidecar;
 mod status;
 mod store;
+mod stores;
 mod switch;
 mod tls;
 mod transports;

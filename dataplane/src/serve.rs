@@ -82,6 +82,7 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
     let metrics = Arc::new(Metrics::new());
     let (engine, worker) = Worker::start(&options.data_dir.path()?, metrics.clone()).await?;
     let switch = Switch::new(engine, metrics, mode, plugins);
+    switch.stores.choose_at_first_config().await;
     let started = start(&switch, &options, manifests, &environment).await;
     if started.is_ok() {
         tokio::select! {
@@ -95,6 +96,7 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
         () = tokio::time::sleep(DRAIN_TIME) => tracing::warn!("some connections did not finish in time"),
         _ = interrupt.recv() => {}
     }
+    switch.stores.stop().await;
     let stopped = worker.stop().await;
     started.and(stopped).inspect(|()| tracing::info!("stopped"))
 }
@@ -116,7 +118,7 @@ async fn start(
         Ipv4Addr::LOCALHOST.into()
     };
     // The ports that EDRI's switch has come first, since its stand-in does without any other that is taken.
-    let (routers, edri) = (edri::Hub::start(switch).await?, &options.edri);
+    let (routers, edri) = (edri::Hub::start(switch).await, &options.edri);
     let main_address = environment.main_address(options.host, edri.edri_port)?;
     edri::listen(&routers, listen::bind("edri", main_address)?, true, edri.edri_version);
     if let Some(listener) = environment.bind_status(options.host, options.status_port)? {

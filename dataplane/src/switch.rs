@@ -21,6 +21,7 @@ use crate::{
     engine::{Engine, Event},
     memory::Memory,
     metrics::Metrics,
+    stores::Stores,
     transports::plugin::Plugins,
 };
 
@@ -37,6 +38,7 @@ pub struct Switch(Arc<Shared>);
 
 pub struct Shared {
     pub engine: Engine,
+    pub stores: Arc<Stores>,
     pub metrics: Arc<Metrics>,
     pub mode: Mode,
     pub memory: Memory,
@@ -62,6 +64,7 @@ impl Deref for Switch {
 impl Switch {
     pub fn new(engine: Engine, metrics: Arc<Metrics>, mode: Mode, plugins: Plugins) -> Self {
         Self(Arc::new(Shared {
+            stores: Stores::new(engine.clone(), metrics.clone()),
             engine,
             metrics,
             mode,
@@ -88,7 +91,7 @@ impl Switch {
     /// Returns once every later message and request meets this config.
     pub async fn apply(&self, config: Arc<Config>) -> Result<(), Fault> {
         let _one_at_a_time = self.applying.lock().await;
-        self.engine.configure(config.clone()).await?;
+        self.stores.configure(config.clone()).await?;
         self.key_use.forget_withdrawn(&config);
         self.config.send_replace(config);
         self.configured.store(true, Ordering::Relaxed);

@@ -25,6 +25,12 @@ pub struct Status {
     /// The host name of the switch's Service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
+    /// How many pods there are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<u64>,
+    /// The label selector of those pods, for autoscalers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub selector: Option<String>,
     /// The key, and how far a rotation has come.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keys: Option<KeyStatus>,
@@ -80,6 +86,8 @@ pub struct Findings {
     pub faults: Vec<Fault>,
     pub warnings: Vec<Fault>,
     pub host: Option<String>,
+    /// How many pods there are, and their selector.
+    pub scale: Option<(u64, String)>,
     pub keys: Option<KeyStatus>,
 }
 
@@ -128,7 +136,14 @@ impl Status {
             condition(READY, findings.faults.is_empty(), &findings.faults, "Live"),
             condition(DEGRADED, !findings.warnings.is_empty(), &findings.warnings, "None"),
         ];
-        Self { observed_generation: Some(generation), conditions, host: findings.host, keys: findings.keys }
+        Self {
+            observed_generation: Some(generation),
+            conditions,
+            host: findings.host,
+            replicas: findings.scale.as_ref().map(|(replicas, _)| *replicas),
+            selector: findings.scale.map(|(_, selector)| selector),
+            keys: findings.keys,
+        }
     }
 
     /// What deserves an Event in the step from `old`.

@@ -4,7 +4,7 @@ On kind, with kubectl and helm on the PATH:
 
     docker build -t localhost/turnout:test . && kind load docker-image localhost/turnout:test
     pip install -r tests/cluster/requirements.txt
-    TOOLBOX_IMAGE=busybox:1.37 pytest tests/cluster
+    TOOLBOX_IMAGE=busybox:1.37 NATS_IMAGE=nats:2.10 pytest tests/cluster
 """
 
 import pytest

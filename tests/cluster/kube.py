@@ -17,6 +17,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 CHART = str(REPOSITORY / "charts/turnout")
 IMAGE = os.environ.get("TURNOUT_IMAGE", "localhost/turnout:test")
 TOOLBOX = os.environ.get("TOOLBOX_IMAGE", "localhost/toolbox:test")
+NATS = os.environ.get("NATS_IMAGE", "localhost/nats:test")
 # Above the kubelet's default pace of refreshing a mounted Secret.
 DEADLINE = 150
 

@@ -1,10 +1,12 @@
 """Fixtures for the whole suite, which `run` starts."""
 
+import os
 import signal
 
 import pytest
 from far_ends import Mosquitto, Receiver
 from harness import Switch
+from nats import Cluster
 from plugins import Plugin
 
 
@@ -65,3 +67,19 @@ def receiver():
     started.start()
     yield started
     started.stop()
+
+
+@pytest.fixture(scope="session")
+def nats(tmp_path_factory):
+    """Three NATS servers that no test harms."""
+    cluster = Cluster(tmp_path_factory.mktemp("nats"))
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def stream(nats):
+    """A name for a stream, which is deleted after the test. Ask for it before `serve`."""
+    name = f"test-{os.urandom(4).hex()}"
+    yield name
+    nats.servers[0].request(f"$JS.API.STREAM.DELETE.{name}")

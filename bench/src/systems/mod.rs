@@ -7,6 +7,7 @@ pub mod manifests;
 pub mod mosquitto;
 pub mod plugin;
 pub mod redis;
+pub mod replicated;
 pub mod sidecar;
 pub mod switch;
 pub mod turnout;

@@ -15,6 +15,9 @@
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
   verbs: [get, list, watch, create, patch]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [get, list, watch, create, patch]
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
   verbs: [get, list, watch, patch]
@@ -67,7 +70,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
 rules:
   - apiGroups: [turnout.dev]
-    resources: [switches, switchsecrets, policies, routes]
+    resources: [switches, switches/scale, switchsecrets, policies, routes]
     verbs: [{{ $verbs }}]
 {{- end }}
 {{- end }}

@@ -54,7 +54,7 @@ fn routes() -> OpenApiRouter<Switch> {
 }
 
 pub async fn start(switch: &Switch, data_dir: &Path) -> anyhow::Result<()> {
-    let node = overview::Node::load(&switch.engine).await?;
+    let node = overview::Node::load(&switch.stores.local).await?;
     let document = get(async || Json(openapi::document()));
     let router = with_json_fallbacks(routes().route("/v1/openapi.json", document).into())
         .layer(Extension(node))

@@ -98,7 +98,7 @@ pub async fn status(
         routes: config.routes().count(),
         receivers: snapshot.receivers,
         store: StoreSpace { size_bytes: space.size, free_bytes: space.free, capacity_bytes: space.capacity },
-        problems: config.problems().iter().map(Problem::to_string).collect(),
+        problems: config.problems().iter().map(Problem::to_string).chain(switch.stores.problem()).collect(),
         warnings: warnings.map(Problem::to_string).collect(),
     }))
 }

@@ -153,6 +153,7 @@ impl Pod {
         PodState {
             version: held.version,
             digest: held.digest.clone(),
+            store_problem: self.switch.stores.problem(),
             old_keys: old_keys.map(|key| (key.fingerprint(), self.use_of(key))).collect(),
         }
     }

@@ -48,7 +48,7 @@ impl Saved {
 
     /// None if there is none that this version can read. The switch then refuses everybody until a push.
     pub async fn load(switch: &Switch) -> Result<Option<Self>, Fault> {
-        let Some((_, json)) = switch.engine.state_under(STATE_KEY.to_owned()).await?.pop() else {
+        let Some((_, json)) = switch.stores.local.state_under(STATE_KEY.to_owned()).await?.pop() else {
             return Ok(None);
         };
         let unreadable =
@@ -58,6 +58,6 @@ impl Saved {
 
     pub async fn store(&self, switch: &Switch) -> Result<(), Fault> {
         let json = serde_json::to_vec(self).expect("resources have only text for keys");
-        switch.engine.set_state(STATE_KEY.to_owned(), Some(json)).await
+        switch.stores.local.set_state(STATE_KEY.to_owned(), Some(json)).await
     }
 }

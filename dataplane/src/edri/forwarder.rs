@@ -63,6 +63,8 @@ struct Queue {
     throttle: Option<(usize, Duration)>,
     /// Since when its events are let go by, and how many deliveries the target had taken by then.
     deferred: Option<(Instant, u64)>,
+    /// That was because the store was down, not for lack of room.
+    awaits_store: bool,
 }
 
 /// The end of a publish, with its outcomes, or of a pause.
@@ -144,6 +146,7 @@ impl Forwarder {
             }
             (Some((target, is_connected)), _, Some(deferred)) => {
                 self.wants_resend |= self.recovery(target, *is_connected, deferred).is_worth_a_resend();
+                self.wants_resend |= queue.awaits_store && self.hub.switch.metrics.store_up.get() == 1;
                 Some(LONGEST_PAUSE)
             }
             (None, _, None) => {
@@ -223,6 +226,7 @@ impl Forwarder {
                 let (router, target) = (self.source.id, target.id);
                 tracing::warn!(%router, %target, %code, "no room for a router's events; it will resend them");
                 queue.deferred = Some((Instant::now(), pace.taken));
+                queue.awaits_store = code == Code::Unavailable;
             }
             Remedy::Defer | Remedy::Drop => {}
         }
@@ -266,7 +270,7 @@ impl Forwarder {
         match &item.kind {
             Kind::Event(Some(_)) => return self.hub.counters.deferred.inc(),
             Kind::Event(None) => {}
-            Kind::Notice(line) => line.missed_notice.notify_one(),
+            Kind::Notice(line) => self.hub.lost_notice(self.source.id, line),
         }
         self.hub.counters.lose(loss, 1);
     }

@@ -22,7 +22,7 @@ use crate::{
     switch::{Mode, Switch},
 };
 
-const STATE_PREFIX: &str = "edri/router/";
+pub(super) const SAVED_PREFIX: &str = "edri/router/";
 /// No router can come back while the switch is down, so after a start each has this long to redial.
 const TIME_TO_REDIAL: Duration = Duration::from_secs(120);
 
@@ -40,7 +40,7 @@ pub struct Hub {
     pub(super) counters: Counters,
     pub(super) started: Instant,
     registry: Mutex<Registry>,
-    departed: Notify,
+    pub(super) departed: Notify,
 }
 
 /// A connection's place in the registry. Dropping it leaves.
@@ -57,7 +57,7 @@ pub(super) struct Greeting {
 }
 
 impl Hub {
-    pub async fn start(switch: &Switch) -> Result<Arc<Self>, Fault> {
+    pub async fn start(switch: &Switch) -> Arc<Self> {
         let hub = Arc::new(Self {
             switch: switch.clone(),
             counters: Counters::new(&switch.metrics),
@@ -65,18 +65,22 @@ impl Hub {
             registry: Mutex::default(),
             departed: Notify::new(),
         });
-        for (key, value) in switch.engine.state_under(STATE_PREFIX.into()).await? {
-            if hub.restore(&key, &value).is_none() {
-                drop(switch.engine.set_state(key, None));
-            }
-        }
-        hub.update_gauges(&hub.registry());
+        switch.spawn_until_stopping(hub.clone().follow(hub.load().await));
         switch.spawn_until_stopping(hub.clone().expire_routers());
-        Ok(hub)
+        hub
     }
 
-    fn restore(&self, key: &str, value: &[u8]) -> Option<()> {
-        let id = key.strip_prefix(STATE_PREFIX)?.parse().ok()?;
+    /// Takes in a router that is on disk, or with `None` that another replica has forgotten.
+    pub(super) fn restore(&self, registry: &mut Registry, key: String, value: Option<Vec<u8>>) {
+        let Some(id) = key.strip_prefix(SAVED_PREFIX).and_then(|id| id.parse().ok()) else { return };
+        match (registry.get(id).map(|entry| entry.line().is_some()), value) {
+            (None, Some(value)) if self.restore_absentee(registry, id, &value).is_none() => self.erase(id),
+            (Some(false), None) => drop(registry.remove(id)),
+            _ => {}
+        }
+    }
+
+    fn restore_absentee(&self, registry: &mut Registry, id: Uuid, value: &[u8]) -> Option<()> {
         let Saved { owner, first_seen, away_since } = serde_json::from_slice(value).ok()?;
         // After a change of mode no key could claim these ids, and they would be locked until they expire.
         let is_claimable = match self.switch.mode {
@@ -87,7 +91,7 @@ impl Hub {
         if away_since.is_none() {
             drop(self.save(&router, Some(now)));
         }
-        self.registry().restore(router, away_since.unwrap_or(now).min(now));
+        registry.restore(router, away_since.unwrap_or(now).min(now));
         Some(())
     }
 
@@ -95,24 +99,24 @@ impl Hub {
         self.registry.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn update_gauges(&self, registry: &Registry) {
+    pub(super) fn update_gauges(&self, registry: &Registry) {
         let (connected, away) = registry.counts();
         self.counters.connected.set(connected as i64);
         self.counters.away.set(away as i64);
     }
 
     /// Call it with the registry locked, so that the disk sees changes in the registry's order.
-    fn save(
+    pub(super) fn save(
         &self,
         router: &Router,
         away_since: Option<Millis>,
     ) -> impl Future<Output = Result<(), Fault>> + use<> {
         let saved = Saved { owner: router.owner.clone(), first_seen: router.first_seen, away_since };
-        self.switch.engine.set_state(format!("{STATE_PREFIX}{}", router.id), serde_json::to_vec(&saved).ok())
+        self.switch.engine.set_state(format!("{SAVED_PREFIX}{}", router.id), serde_json::to_vec(&saved).ok())
     }
 
     fn erase(&self, id: Uuid) {
-        drop(self.switch.engine.set_state(format!("{STATE_PREFIX}{id}"), None));
+        drop(self.switch.engine.set_state(format!("{SAVED_PREFIX}{id}"), None));
     }
 
     /// Returns once the router is on disk.
@@ -135,6 +139,7 @@ impl Hub {
             }
             self.update_gauges(&registry);
             let demands = demands_of(&registry, id, |other| config.edri_reaches(&router.owner, other));
+            self.show(&registry, id);
             let saved = self.save(&router, None);
             (router, Greeting { demands, config }, saved)
         };
@@ -188,10 +193,21 @@ impl Seat {
     pub fn audience(&self, demands: Option<Bytes>) -> Vec<(Uuid, Arc<Line>)> {
         let (mut registry, config) = (self.hub.registry(), self.hub.switch.config());
         let Some(own) = registry.on_line(self.router.id, &self.line) else { return Vec::new() };
+        let is_new = demands.is_some();
         own.demands = demands.or(own.demands.take());
         let senders = registry.connected(|other| config.edri_reaches(other, &self.router.owner));
         let others = senders.filter(|entry| entry.router.id != self.router.id);
-        others.filter_map(|entry| Some((entry.router.id, entry.line()?.clone()))).collect()
+        let audience: Vec<_> =
+            others.filter_map(|entry| Some((entry.router.id, entry.line()?.clone()))).collect();
+        if let Some(own) = registry.get_mut(self.router.id).filter(|_| is_new) {
+            own.told = audience
+                .iter()
+                .filter(|(_, line)| line.is_remote)
+                .map(|(_, line)| line.name.clone())
+                .collect();
+            self.hub.show(&registry, self.router.id);
+        }
+        audience
     }
 
     pub fn leave(&self) {
@@ -200,6 +216,7 @@ impl Seat {
             return;
         }
         self.router.pace().silent_since.get_or_insert_with(Instant::now);
+        hub.show(&registry, self.router.id);
         // When it is the switch that leaves, the router's absence counts from the next start.
         if !hub.switch.stopping.is_cancelled() {
             drop(hub.save(&self.router, Some(now)));

@@ -3,7 +3,7 @@
 //! The `listener` authenticates a Connector and seats it in the `hub`, which keeps the `registry` of
 //! routers on disk. A `session` then runs over the connection: frames come in through `intake`, the
 //! `forwarder` publishes them to their targets' mailboxes, and `mailbox` writes out the router's own.
-//! `overflow` decides what happens when a target has no room.
+//! `overflow` decides what happens when a target has no room, and `replicas` adds the routers of other replicas.
 //!
 //! A mailbox is the destination `edri:SECRET/ROUTER`. DEMANDS and LAST_EVENTS, together *notices*, pass
 //! through mailboxes too, which keeps them in order with events. But each is addressed to one
@@ -19,6 +19,7 @@ mod listener;
 mod mailbox;
 mod overflow;
 mod registry;
+mod replicas;
 mod session;
 mod status;
 

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use turnout_model::EDRI;
 use turnout_wire::{Address, Bytes, Text, Uuid};
 
-use crate::store::Millis;
+use crate::{engine::wall_clock, store::Millis};
 
 /// For each SwitchSecret, so that none can push out another's routers.
 pub const MAX_ROUTERS: usize = 16_384;
@@ -55,7 +55,10 @@ pub struct Line {
     /// What notices for this connection are addressed to.
     pub name: Text,
     pub peer: SocketAddr,
-    /// A newer connection has the same router id.
+    pub since: Millis,
+    /// It is to another replica.
+    pub is_remote: bool,
+    /// A newer connection has the same router id, or this replica is cut off from its store.
     pub replaced: CancellationToken,
     /// A notice for it was lost, so it needs its peers' DEMANDS again.
     pub missed_notice: Notify,
@@ -64,7 +67,8 @@ pub struct Line {
 impl Line {
     pub fn new(peer: SocketAddr) -> Self {
         let name = format!("{:x}", rand::random::<u64>()).into();
-        Self { name, peer, replaced: CancellationToken::new(), missed_notice: Notify::new() }
+        let (replaced, missed_notice) = Default::default();
+        Self { name, peer, since: wall_clock(), is_remote: false, replaced, missed_notice }
     }
 }
 
@@ -75,9 +79,17 @@ pub struct Entry {
     pub away_since: Option<Millis>,
     /// Only while it is connected: a peer that hears them sends to it for the rest of its life.
     pub demands: Option<Bytes>,
+    /// The lines at other replicas than its own to which those were sent.
+    pub told: Vec<Text>,
+    /// Whether other replicas have been told that it takes nothing.
+    pub is_stalled: bool,
 }
 
 impl Entry {
+    fn new(router: Arc<Router>, line: Option<Arc<Line>>, away_since: Option<Millis>) -> Self {
+        Self { router, line, away_since, demands: None, told: Vec::new(), is_stalled: false }
+    }
+
     pub fn line(&self) -> Option<&Arc<Line>> {
         self.line.as_ref().filter(|_| self.away_since.is_none())
     }
@@ -108,6 +120,10 @@ pub struct Registry {
 impl Registry {
     pub fn get(&self, id: Uuid) -> Option<&Entry> {
         self.entries.get(&id)
+    }
+
+    pub fn get_mut(&mut self, id: Uuid) -> Option<&mut Entry> {
+        self.entries.get_mut(&id)
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
@@ -149,7 +165,7 @@ impl Registry {
 
     /// Adds a router that was known before the switch started.
     pub fn restore(&mut self, router: Router, away_since: Millis) {
-        self.insert(Entry { router: router.into(), line: None, away_since: Some(away_since), demands: None });
+        self.insert(Entry::new(router.into(), None, Some(away_since)));
     }
 
     /// Connects a router, in place of any older line. Also returns the router forgotten to make room.
@@ -164,7 +180,7 @@ impl Registry {
             None => (Arc::new(router), None),
         };
         older.inspect(|older| older.replaced.cancel());
-        self.insert(Entry { router: router.clone(), line: Some(line), away_since: None, demands: None });
+        self.insert(Entry::new(router.clone(), Some(line), None));
         Ok((router, evicted))
     }
 
@@ -185,7 +201,7 @@ impl Registry {
     pub fn leave(&mut self, id: Uuid, line: &Arc<Line>, now: Millis) -> bool {
         let is_current = self.on_line(id, line).is_some();
         if is_current && let Some(entry) = self.remove(id) {
-            self.insert(Entry { away_since: Some(now), demands: None, ..entry });
+            self.insert(Entry::new(entry.router, entry.line, Some(now)));
         }
         is_current
     }

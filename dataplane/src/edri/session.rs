@@ -137,7 +137,7 @@ impl Session {
                 () = &mut replaced, if !is_replaced => {
                     is_replaced = true;
                     self.mailbox = None;
-                    self.end("a newer connection has its router id");
+                    self.end("a newer connection has its router id, or the store is out of reach");
                 }
                 Some(()) = reached(self.deadline) => return,
             }

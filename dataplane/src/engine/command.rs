@@ -24,7 +24,7 @@ pub enum Command {
     Finish(ConsumerId),
     /// The consumer is gone: what it had not settled goes back.
     Unsubscribe(ConsumerId),
-    /// Ends every subscription, since the switch is moving to another store.
+    /// Ends every subscription and watch, since the switch is moving to another store.
     Dismiss,
     /// `done` hears how many of the receipts were live leases of `owner`, once that is on disk.
     Settle {
@@ -33,6 +33,8 @@ pub enum Command {
         settlement: Settlement,
         done: Option<oneshot::Sender<u64>>,
     },
+    Watch(Watcher),
+    Share(String, Option<Vec<u8>>),
     Admin(Admin),
 }
 
@@ -58,6 +60,14 @@ impl Sink {
     pub fn refuse(self, fault: Fault) {
         self.refusal.get_or_init(|| fault);
     }
+}
+
+/// A key, and its value unless it was deleted.
+pub type Change = (String, Option<Vec<u8>>);
+
+pub struct Watcher {
+    pub prefix: String,
+    pub sink: mpsc::UnboundedSender<Vec<Change>>,
 }
 
 /// A question about the queue, or a repair. It is answered once what it saw and did is on disk.

@@ -11,7 +11,7 @@ use turnout_wire::{Priority, Settlement};
 use super::{
     Command, Event,
     alarms::{Alarm, Alarms},
-    command::{Admin, ConsumerId},
+    command::{Admin, ConsumerId, Watcher},
     consumers::Consumers,
     dedup::Dedup,
     desk::Desk,
@@ -55,6 +55,8 @@ pub(super) struct Core {
     pub delivery_latency: LocalHistogram,
     answers: Vec<Box<dyn FnOnce()>>,
     finishing: Vec<ConsumerId>,
+    /// No replica shares this store, so they hear nothing more but its end.
+    watchers: Vec<Watcher>,
 }
 
 impl Core {
@@ -91,6 +93,7 @@ impl Core {
             history: History::default(),
             answers: Vec::new(),
             finishing: Vec::new(),
+            watchers: Vec::new(),
             store,
         };
         core.alarms.no_later(Alarm::ExpireStored, now);
@@ -183,7 +186,15 @@ impl Core {
                     self.settle(span, &Settlement::Released)?;
                 }
             }
+            Command::Watch(watcher) => {
+                let values = self.store.state_under(&watcher.prefix)?.into_iter();
+                let _ = watcher.sink.send(values.map(|(key, value)| (key, Some(value))).collect());
+                self.watchers.retain(|earlier| !earlier.sink.is_closed());
+                self.watchers.push(watcher);
+            }
+            Command::Share(..) => {}
             Command::Dismiss => {
+                self.watchers.clear();
                 self.consumers.ids().into_iter().try_for_each(|id| self.obey(Command::Unsubscribe(id)))?
             }
             Command::Settle { owner, receipts, settlement, done } => {

@@ -4,7 +4,7 @@ use std::{
     ops::Range,
     pin::Pin,
     sync::{
-        Arc, OnceLock,
+        Arc, OnceLock, PoisonError, RwLock,
         atomic::{AtomicU64, Ordering},
     },
     task::{Context, Poll},
@@ -18,7 +18,7 @@ use turnout_wire::{Address, Code, Credit, Delivery, Fault, Message, Outcome, Set
 
 use super::{
     Command, Cursor, Entry, Event, Filter, Page, Publish, Replayed, Sink, Snapshot, Subscribe, Trace,
-    command::{Admin, ConsumerId},
+    command::{Admin, Change, ConsumerId, Watcher},
 };
 
 const EVENT_BACKLOG: usize = 4096;
@@ -27,7 +27,8 @@ const PAUSE_WHEN_FULL: Duration = Duration::from_millis(500);
 /// A command takes its place in line when the method is called, so answers may be awaited later.
 #[derive(Clone)]
 pub struct Engine {
-    commands: mpsc::UnboundedSender<Command>,
+    /// Shared by its clones, so that all of them turn to another store at once.
+    commands: Arc<RwLock<mpsc::UnboundedSender<Command>>>,
     pub(super) events: broadcast::Sender<Event>,
 }
 
@@ -40,12 +41,45 @@ impl Engine {
     /// A handle, and the commands that it will send.
     pub fn channel() -> (Self, mpsc::UnboundedReceiver<Command>) {
         let (commands, receiver) = mpsc::unbounded_channel();
-        (Self { commands, events: broadcast::Sender::new(EVENT_BACKLOG) }, receiver)
+        (
+            Self { commands: Arc::new(commands.into()), events: broadcast::Sender::new(EVENT_BACKLOG) },
+            receiver,
+        )
+    }
+
+    /// The same with this handle's feed of events, for another store.
+    pub fn sibling(&self) -> (Self, mpsc::UnboundedReceiver<Command>) {
+        let (commands, receiver) = mpsc::unbounded_channel();
+        (Self { commands: Arc::new(commands.into()), events: self.announcer() }, receiver)
+    }
+
+    fn sender(&self) -> mpsc::UnboundedSender<Command> {
+        self.commands.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// A handle that stays with the store that this one leads to now.
+    pub fn pinned(&self) -> Self {
+        Self { commands: Arc::new(self.sender().into()), events: self.announcer() }
+    }
+
+    /// From now on this handle and its clones lead where `other` does.
+    pub fn lead_to(&self, other: &Self) {
+        let sender = other.sender();
+        *self.commands.write().unwrap_or_else(PoisonError::into_inner) = sender;
+    }
+
+    /// Ends every subscription and watch.
+    pub fn dismiss(&self) {
+        self.send(Command::Dismiss);
+    }
+
+    pub fn announcer(&self) -> broadcast::Sender<Event> {
+        self.events.clone()
     }
 
     pub fn send(&self, command: Command) {
         // If the engine has stopped, dropping the command tells whoever waits for it.
-        let _ = self.commands.send(command);
+        let _ = self.commands.read().unwrap_or_else(PoisonError::into_inner).send(command);
     }
 
     /// Returns once every later command sees this config.
@@ -193,6 +227,19 @@ impl Engine {
     /// The durable values whose keys start with `prefix`. Keys under `engine/` are the engine's own.
     pub async fn state_under(&self, prefix: String) -> Result<Vec<(String, Vec<u8>)>, Fault> {
         self.admin(|done| Admin::StateUnder(prefix, done)).await
+    }
+
+    /// All the values under `prefix`, and then the changes to them if replicas share the store. It ends
+    /// when subscriptions do.
+    pub fn watch(&self, prefix: String) -> mpsc::UnboundedReceiver<Vec<Change>> {
+        let (sink, changes) = mpsc::unbounded_channel();
+        self.send(Command::Watch(Watcher { prefix, sink }));
+        changes
+    }
+
+    /// Shows other replicas a value for as long as this one runs, or with `None` withdraws it.
+    pub fn share(&self, key: String, value: Option<Vec<u8>>) {
+        self.send(Command::Share(key, value));
     }
 
     /// Sets a durable value, or with `None` deletes it.

@@ -42,7 +42,9 @@ mod worker;
 
 use std::time::Duration;
 
-pub use command::{Admin, Command, ConsumerId, Producer, Publish, Selector, Sink, Subscribe};
+pub use command::{
+    Admin, Change, Command, ConsumerId, Producer, Publish, Selector, Sink, Subscribe, Watcher,
+};
 pub use events::Event;
 pub use handle::{Engine, Subscription};
 pub use report::{Cursor, Entry, Filter, LaneReport, Page, Replayed, RouteCounts, Snapshot, State, Trace};

@@ -65,6 +65,7 @@ pub struct Metrics {
     pub store_failures: IntCounter,
     pub store_damage: IntCounter,
     pub store_up: IntGauge,
+    pub replicas: IntGauge,
     pub connections: IntGaugeVec,
     pub transport_up: IntGaugeVec,
     pub link_messages: IntCounterVec,
@@ -110,6 +111,8 @@ fn from_zero<'a>(counters: IntCounterVec, values: impl IntoIterator<Item = &'a s
 impl Metrics {
     pub fn new() -> Self {
         let new = Family::new();
+        let replicas = new.gauge("replicas", "Running switches that share the store, this one included");
+        replicas.set(1);
         let evictions = from_zero(
             new.counters("evictions_total", "Entries given up because their bound was reached", &["what"]),
             ["dead_letters", "producer_answers", "sender_windows"],
@@ -143,6 +146,7 @@ impl Metrics {
             store_damage: new
                 .counter("store_damage_total", "Damaged messages found, and salvages of a damaged store"),
             store_up: new.gauge("store_up", "1 while the store is open"),
+            replicas,
             connections: new.gauges("connections", "Open connections", &["interface"]),
             transport_up: new.gauges(
                 "transport_up",

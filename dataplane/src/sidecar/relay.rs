@@ -52,7 +52,7 @@ pub async fn answer(
             }
             Command::Settle { receipts, settlement, done, .. } => leases.settle(&receipts, &settlement, done),
             // There is no store to ask or to move, and no listener here that would.
-            Command::Admin(_) | Command::Dismiss => {}
+            Command::Admin(_) | Command::Dismiss | Command::Watch(_) | Command::Share(..) => {}
         }
     }
 }

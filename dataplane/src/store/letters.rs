@@ -9,7 +9,7 @@ use turnout_wire::{Code, Fault, Priority, Text, Uuid};
 use super::{LaneId, Millis, Result, Seq, Store, parsed, priority, record::checksum_of_numbers, verify};
 
 /// A delivery that ended without arriving.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Letter {
     /// Given by the store.
     pub id: u64,

@@ -26,6 +26,9 @@ pub use segments::{LaneKey, Segment, is_mailbox};
 pub use space::Space;
 use turnout_wire::Priority;
 
+/// The key of a value that is there while the queue is in JetStream.
+pub const STREAM_NOTE: &str = "store/jetstream";
+
 /// Numbers every accepted message, in order of arrival.
 pub type Seq = u64;
 /// Milliseconds since the Unix epoch.
@@ -44,6 +47,8 @@ pub enum StoreError {
          whole data directory to start with an empty queue"
     )]
     Lost(PathBuf),
+    #[error("the queue is in JetStream, not in the data directory: back up its stream with NATS's tools")]
+    Elsewhere,
     #[error("the store is damaged: {0}")]
     Damaged(String),
     #[error("cannot use {path}: {cause}")]

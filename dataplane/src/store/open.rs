@@ -9,7 +9,7 @@ use std::{
 
 use rusqlite::{Connection, OpenFlags};
 
-use super::{Result, Store, StoreError, space::adjust_ballast};
+use super::{Result, STREAM_NOTE, Store, StoreError, space::adjust_ballast};
 
 pub const DATABASE: &str = "queue.db";
 const FORMAT: i64 = 1;
@@ -128,6 +128,9 @@ impl Store {
 /// Copies the database, as of one moment, into the empty file `to`. The switch may be running.
 pub fn backup(data_dir: &Path, to: &Path) -> Result<()> {
     let db = Connection::open_with_flags(data_dir.join(DATABASE), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    if db.prepare("SELECT 1 FROM state WHERE key = ?")?.exists([STREAM_NOTE])? {
+        return Err(StoreError::Elsewhere);
+    }
     // Absolute, so that SQLite cannot take the name for a URI.
     let name = std::path::absolute(to).map_err(failed(to))?;
     let name = name.to_str().ok_or_else(|| failed(to)(io::Error::other("the name is not UTF-8")))?;

@@ -18,7 +18,7 @@ use super::{
 };
 
 /// One Route's way to one destination. `copy` tells apart a destination that a Route lists twice.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct LaneKey {
     pub route: Text,
     pub destination: Address,

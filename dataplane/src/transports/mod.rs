@@ -4,7 +4,7 @@ pub mod link;
 mod mqtt;
 pub mod plugin;
 pub mod presence;
-mod trust;
+pub mod trust;
 pub mod webhook;
 
 use std::collections::HashMap;

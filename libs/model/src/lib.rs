@@ -25,7 +25,8 @@ pub use address::{
     is_label, is_name,
 };
 pub use config::{
-    Client, Config, EDRI_ROUTE, LARGEST_MESSAGE, Problem, Retry, Route, Settings, Transport, compile,
+    Client, Config, EDRI_ROUTE, JetStream, LARGEST_MESSAGE, Problem, Retry, Route, Settings, Transport,
+    compile,
 };
 pub use content_key::content_key;
 pub use egress::{Capabilities, Changes};

@@ -38,6 +38,8 @@ pub struct PodState {
     pub version: u64,
     /// That of the last push to this process. None after a restart, when keys may be missing.
     pub digest: Option<String>,
+    /// Why the pod is not on the store that its config names.
+    pub store_problem: Option<String>,
     /// By fingerprint, for every key but the first of each SwitchSecret.
     pub old_keys: BTreeMap<String, KeyUse>,
 }

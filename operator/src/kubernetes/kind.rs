@@ -14,17 +14,19 @@ pub enum Kind {
     Service,
     StatefulSet,
     NetworkPolicy,
+    PodDisruptionBudget,
     PersistentVolumeClaim,
     Pod,
 }
 
 impl Kind {
     pub const CUSTOM: [Self; 4] = [Self::Switch, Self::SwitchSecret, Self::Policy, Self::Route];
-    pub const BUILT_IN: [Self; 6] = [
+    pub const BUILT_IN: [Self; 7] = [
         Self::Secret,
         Self::Service,
         Self::StatefulSet,
         Self::NetworkPolicy,
+        Self::PodDisruptionBudget,
         Self::PersistentVolumeClaim,
         Self::Pod,
     ];
@@ -39,6 +41,7 @@ impl Kind {
             Self::Service => ("", "v1", "services"),
             Self::StatefulSet => ("apps", "v1", "statefulsets"),
             Self::NetworkPolicy => ("networking.k8s.io", "v1", "networkpolicies"),
+            Self::PodDisruptionBudget => ("policy", "v1", "poddisruptionbudgets"),
             Self::PersistentVolumeClaim => ("", "v1", "persistentvolumeclaims"),
             Self::Pod => ("", "v1", "pods"),
         };

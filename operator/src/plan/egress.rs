@@ -1,10 +1,10 @@
-//! Where a switch may connect: the Services that Routes name, and its transports' far ends.
+//! Where a switch may connect: the Services that Routes name, its transports' far ends, and NATS.
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use reqwest::Url;
 use serde_json::{Value, json};
-use turnout_model::{RouteSpec, SERVICE, ServiceAddress, TransportSpec, is_label};
+use turnout_model::{EgressSpec, JetStreamSpec, RouteSpec, SERVICE, ServiceAddress, TransportSpec, is_label};
 
 use super::network::peers;
 use crate::kubernetes::{Kind, ObjectId};
@@ -52,15 +52,24 @@ pub fn far_ends(transport: &TransportSpec) -> Vec<FarEnd> {
         transport.http.iter().flat_map(|http| http.endpoints.values()).map(|endpoint| endpoint.url.clone());
     let broker = transport.mqtt.iter().map(|mqtt| mqtt.url.clone());
     let link = transport.link.iter().map(|link| format!("link://{}", link.address));
-    let parse = |url: String| {
-        let url = Url::parse(&url).ok()?;
-        let port = url.port_or_known_default().unwrap_or(if url.scheme() == "mqtts" { 8883 } else { 1883 });
-        Some(FarEnd { host: url.host_str()?.trim_matches(['[', ']', '.']).to_lowercase(), port })
-    };
-    webhooks.chain(broker).chain(link).filter_map(parse).collect()
+    webhooks.chain(broker).chain(link).filter_map(|url| FarEnd::of(&url)).collect()
+}
+
+pub fn nats_servers(jetstream: &JetStreamSpec) -> Vec<FarEnd> {
+    jetstream.urls.iter().filter_map(|url| FarEnd::of(url)).collect()
 }
 
 impl FarEnd {
+    fn of(url: &str) -> Option<Self> {
+        let url = Url::parse(url).ok()?;
+        let port = url.port_or_known_default().unwrap_or(match url.scheme() {
+            "mqtt" => 1883,
+            "mqtts" => 8883,
+            _ => 4222,
+        });
+        Some(Self { host: url.host_str()?.trim_matches(['[', ']', '.']).to_lowercase(), port })
+    }
+
     /// The Service that the host may stand for, and whether it can stand for nothing else.
     pub fn service(&self, namespace: &str, cluster_domain: &str) -> Option<(ObjectId, bool)> {
         let host = self.host.strip_suffix(&format!(".svc.{cluster_domain}"));
@@ -112,7 +121,21 @@ pub fn transport_rules(
         defaults
             .push(Reach { to: [anywhere(), vec![json!({"namespaceSelector": {}})]].concat(), ports: None });
     }
-    let own = transport.egress.clone().unwrap_or_default();
+    rules(defaults, transport.egress.clone().unwrap_or_default())
+}
+
+pub fn nats_rules(
+    jetstream: &JetStreamSpec,
+    namespace: &str,
+    cluster_domain: &str,
+    services: &Services,
+) -> Vec<Value> {
+    let defaults =
+        nats_servers(jetstream).iter().map(|end| end.reach(namespace, cluster_domain, services)).collect();
+    rules(defaults, jetstream.egress.clone().unwrap_or_default())
+}
+
+fn rules(defaults: Vec<Reach>, own: EgressSpec) -> Vec<Value> {
     let own_ports = own.ports.map(|mut ports| {
         // As the API server would, or the live object would look changed.
         for port in &mut ports {

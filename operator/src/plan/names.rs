@@ -79,6 +79,11 @@ pub fn pod_labels(switch: &ObjectId) -> Value {
     json!({MANAGED_BY_LABEL: OPERATOR, SWITCH_LABEL: switch.name})
 }
 
+/// The same as a string.
+pub fn pod_selector(switch: &ObjectId) -> String {
+    format!("{MANAGED_BY_LABEL}={OPERATOR},{SWITCH_LABEL}={}", switch.name)
+}
+
 fn workload(switch: &ObjectId) -> String {
     format!("turnout-{}", switch.name)
 }

@@ -1,7 +1,7 @@
 //! The StatefulSet. Nothing in it depends on a Route, a Policy or a key, so those never restart a pod.
 
 use serde_json::{Value, json};
-use turnout_model::{ByteSize, StorageSpec, SwitchSpec};
+use turnout_model::{ByteSize, StorageSpec, StoreSpec, SwitchSpec};
 
 use super::{
     names::{self, DATA_VOLUME, SWITCH_CONTAINER},
@@ -17,10 +17,25 @@ const DATA_MOUNT: &str = "/data";
 const DATA_DIR: &str = "/data/switch";
 const CREDENTIALS_MOUNT: &str = "/etc/turnout";
 
+/// A new pod would start on the store in the spec, so none is added until those that run are on it too.
+pub fn replicas(spec: &SwitchSpec, live: Option<&Value>, store_in_use: Option<&StoreSpec>) -> u64 {
+    let present = live.and_then(|live| live["spec"]["replicas"].as_u64()).unwrap_or(0).max(1);
+    if store_in_use == Some(&spec.store) { spec.replicas.into() } else { present.min(spec.replicas.into()) }
+}
+
+/// With one replica it holds up no drain of a node.
+pub fn disruption_budget(switch: &ObjectId) -> Value {
+    json!({
+        "metadata": {"labels": names::pod_labels(switch)},
+        "spec": {"maxUnavailable": 1, "selector": {"matchLabels": names::pod_labels(switch)}},
+    })
+}
+
 /// `live` is the StatefulSet as it exists, if it does.
 pub fn stateful_set(
     switch: &ObjectId,
     spec: &SwitchSpec,
+    replicas: u64,
     settings: &PodSettings,
     cluster_domain: &str,
     live: Option<&Value>,
@@ -30,17 +45,20 @@ pub fn stateful_set(
         || json!([claim_template(&spec.storage)]),
         |live| live["spec"]["volumeClaimTemplates"].clone(),
     );
+    // Then no volume holds a queue, and one that was kept would bring back a config that is long out of date.
+    let is_replicated =
+        replicas > 1 || live.is_some_and(|live| live["status"]["replicas"].as_u64() > Some(1));
     let pod = pod_spec(switch, spec, settings, &format!("{}.svc.{cluster_domain}", switch.namespace));
     json!({
         "metadata": {"labels": names::pod_labels(switch)},
         "spec": {
-            "replicas": 1,
+            "replicas": replicas,
             "serviceName": names::part_of(switch, Kind::Service).name,
             "selector": {"matchLabels": names::pod_labels(switch)},
             // The ordered policy would never replace a pod that a broken plugin keeps unready.
             "podManagementPolicy": "Parallel",
             "updateStrategy": {"type": "RollingUpdate"},
-            "persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain", "whenScaled": "Retain"},
+            "persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain", "whenScaled": if is_replicated { "Delete" } else { "Retain" }},
             "volumeClaimTemplates": claims,
             "template": {"metadata": pod_metadata(switch, spec), "spec": pod},
         },
@@ -93,6 +111,15 @@ fn pod_spec(switch: &ObjectId, spec: &SwitchSpec, settings: &PodSettings, servic
     } else {
         &spec.image_pull_secrets
     };
+    // Also for one replica, so that scaling restarts no pod.
+    let spread = ["kubernetes.io/hostname", "topology.kubernetes.io/zone"].map(|domain| {
+        json!({
+            "topologyKey": domain,
+            "maxSkew": 1,
+            "whenUnsatisfiable": "ScheduleAnyway",
+            "labelSelector": {"matchLabels": names::pod_labels(switch)},
+        })
+    });
 
     without_blanks(json!({
         "automountServiceAccountToken": false,
@@ -102,6 +129,7 @@ fn pod_spec(switch: &ObjectId, spec: &SwitchSpec, settings: &PodSettings, servic
         "imagePullSecrets": pull_secrets,
         "nodeSelector": Some(&spec.scheduling.node_selector).filter(|labels| !labels.is_empty()),
         "affinity": spec.scheduling.affinity,
+        "topologySpreadConstraints": spread,
         "tolerations": spec.scheduling.tolerations,
         "priorityClassName": spec.scheduling.priority_class_name,
         "initContainers": plugins.installer.as_slice(),
@@ -168,10 +196,22 @@ mod tests {
         stateful_set(
             &Kind::Switch.id("shop", "default"),
             &spec,
+            1,
             &PodSettings::default(),
             "cluster.local",
             live,
         )
+    }
+
+    #[test]
+    fn pods_are_added_only_once_the_first_is_on_the_shared_store() {
+        let spec = json!({"replicas": 3, "store": {"jetstream": {"urls": ["nats://nats"]}}});
+        let spec: SwitchSpec = serde_json::from_value(spec).unwrap();
+        let count = |present: u64, in_use: Option<&StoreSpec>| {
+            replicas(&spec, Some(&json!({"spec": {"replicas": present}})), in_use)
+        };
+        assert_eq!([count(1, Some(&StoreSpec::default())), count(2, None), count(5, None)], [1, 2, 3]);
+        assert_eq!([replicas(&spec, None, None), count(1, Some(&spec.store))], [1, 3]);
     }
 
     #[test]

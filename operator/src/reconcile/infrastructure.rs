@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use turnout_model::{ByteSize, Resources, SecretData, SwitchSpec, push};
+use turnout_model::{ByteSize, JetStreamSpec, Resources, SecretData, SwitchSpec, push};
 
 use super::{Worker, report::Report};
 use crate::{
@@ -36,7 +36,11 @@ impl Worker {
         let (id, settings) = (names::state_secret(&self.switch), &self.context.settings);
         let stored = self.objects.get(&id).await?.map(|secret| secret_data(&secret)).unwrap_or_default();
         let held: Option<Certificates> = entry(&stored, CERTIFICATES_ENTRY);
-        let Some(spec) = declared.or_else(|| entry(&stored, SPEC_ENTRY)) else { return Ok(None) };
+        let Some(mut spec) = declared.or_else(|| entry(&stored, SPEC_ENTRY)) else { return Ok(None) };
+        if let Some(jetstream) = &mut spec.store.jetstream {
+            let names = [self.switch.namespace.as_str(), &self.switch.name];
+            jetstream.stream.get_or_insert_with(|| JetStreamSpec::default_stream(&names));
+        }
 
         let hosts = names::certificate_names(&self.switch, &settings.cluster_domain, &spec.tls.extra_names);
         let subject = format!("Turnout {}", self.switch.name);
@@ -100,12 +104,22 @@ impl Worker {
         let fenced = self.ensure_owned(owner, &part(Kind::NetworkPolicy), policy, report).await?.is_some();
         self.ensure_owned(owner, &part(Kind::Service), service::service(switch, spec), report).await?;
 
+        self.ensure_owned(
+            owner,
+            &part(Kind::PodDisruptionBudget),
+            workload::disruption_budget(switch),
+            report,
+        )
+        .await?;
+
         let live = self.objects.get(&part(Kind::StatefulSet)).await?;
+        let replicas = workload::replicas(spec, live.as_deref(), self.store_in_use.as_ref());
         // No first pod without its NetworkPolicy.
         if fenced || live.is_some() {
             let wanted = workload::stateful_set(
                 switch,
                 spec,
+                replicas,
                 &settings.pods,
                 &settings.cluster_domain,
                 live.as_deref(),
@@ -113,7 +127,9 @@ impl Worker {
             self.ensure_owned(owner, &part(Kind::StatefulSet), wanted, report).await?;
         }
         self.grow_claim(workload::storage_size(&spec.storage), report).await?;
-        Ok(live.and_then(|live| live["status"]["replicas"].as_u64()).unwrap_or(0).max(1))
+        let present = live.and_then(|live| live["status"]["replicas"].as_u64()).unwrap_or(0);
+        report.on(switch).scale = Some((present, names::pod_selector(switch)));
+        Ok(present.max(replicas))
     }
 
     async fn grow_claim(&self, wanted: ByteSize, report: &mut Report) -> Result<(), ApiError> {

@@ -69,6 +69,8 @@ struct Worker {
     links: pods::Links,
     /// The last compilation, which spares the next one the expressions that did not change.
     compiled: Option<Config>,
+    /// The last that every pod which answered was on.
+    store_in_use: Option<turnout_model::StoreSpec>,
 }
 
 impl Worker {
@@ -80,6 +82,7 @@ impl Worker {
             objects,
             links: pods::Links::default(),
             compiled: None,
+            store_in_use: None,
         }
     }
 

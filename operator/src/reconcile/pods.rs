@@ -21,6 +21,8 @@ use crate::{
 
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const PUSH_TIMEOUT: Duration = Duration::from_secs(60);
+/// A pod moves to the new store by itself, and tells nobody.
+const WHILE_THE_STORE_CHANGES: Duration = Duration::from_secs(2);
 
 /// A kept connection to each pod.
 #[derive(Default)]
@@ -98,12 +100,27 @@ impl Worker {
                 .await
                 .with_context(|| format!("cannot configure the pod {}", id.name))
             {
-                Ok(state) => confirmed.push(state),
+                Ok(state) => {
+                    if let Some(problem) = &state.store_problem {
+                        let fault = Fault::new("StoreNotInUse", format!("in the pod {}, {problem}", id.name));
+                        report.on(&self.switch).faults.push(fault);
+                        report.again_in(WHILE_THE_STORE_CHANGES);
+                    }
+                    confirmed.push(state);
+                }
                 Err(error) => failure = Some(format!("{error:#}")),
             }
             self.links.0.insert(address, link);
         }
 
+        // A pod that cannot be asked counts for nothing: replacing those is what replicas are for.
+        let is_in_use = !confirmed.is_empty() && confirmed.iter().all(|pod| pod.store_problem.is_none());
+        if is_in_use
+            && self.store_in_use.replace(state.spec.store.clone()).as_ref() != Some(&state.spec.store)
+            && replicas < state.spec.replicas.into()
+        {
+            report.again_in(Duration::ZERO);
+        }
         if let Some(failure) = &failure {
             tracing::warn!(switch = %self.switch, "{failure}");
             report.outcome.failed = true;

@@ -27,6 +27,12 @@ impl Worker {
         let mut rules: Vec<_> = transports
             .flat_map(|transport| egress::transport_rules(transport, namespace, domain, &services))
             .collect();
+        rules.extend(
+            spec.store
+                .jetstream
+                .iter()
+                .flat_map(|nats| egress::nats_rules(nats, namespace, domain, &services)),
+        );
 
         for route in &mut resources.routes {
             let Ok(spec) = &route.spec else { continue };
@@ -56,6 +62,7 @@ impl Worker {
         let routes = resources.routes.iter().filter_map(|route| route.spec.as_ref().ok());
         let of_routes = routes.flat_map(|route| egress::route_services(namespace, route)).map(|(id, _)| id);
         let far_ends = spec.transports.iter().flat_map(egress::far_ends);
+        let far_ends = far_ends.chain(spec.store.jetstream.iter().flat_map(egress::nats_servers));
         let of_transports =
             far_ends.filter_map(|end| end.service(namespace, &settings.cluster_domain)).map(|(id, _)| id);
         let named: BTreeSet<_> = of_routes.chain(of_transports).collect();

@@ -26,10 +26,12 @@ struct Definition {
 }
 
 fn definitions() -> [Definition; 4] {
-    let status = |own: &str| {
+    let status = |own: &[&str]| {
         let mut status = schema_of::<Status>();
         if let Some(fields) = status["properties"].as_object_mut() {
-            fields.retain(|name, _| ["observedGeneration", "conditions", own].contains(&name.as_str()));
+            fields.retain(|name, _| {
+                [&["observedGeneration", "conditions"], own].concat().contains(&name.as_str())
+            });
         }
         status
     };
@@ -39,7 +41,7 @@ fn definitions() -> [Definition; 4] {
             kind: Kind::Route,
             short_names: ["troute", "troutes"],
             spec: schema_of::<RouteSpec>(),
-            status: status(""),
+            status: status(&[]),
             columns: vec![
                 switch,
                 ("Sources", ".spec.sources", false),
@@ -51,7 +53,7 @@ fn definitions() -> [Definition; 4] {
             kind: Kind::Policy,
             short_names: ["tpolicy", "tpolicies"],
             spec: schema_of::<PolicySpec>(),
-            status: status(""),
+            status: status(&[]),
             columns: vec![switch, ("Match", ".spec.match", true), ("Rules", ".spec.rules", false)],
             name_rule: None,
         },
@@ -59,7 +61,7 @@ fn definitions() -> [Definition; 4] {
             kind: Kind::SwitchSecret,
             short_names: ["tsecret", "tsecrets"],
             spec: schema_of::<SwitchSecretSpec>(),
-            status: status("keys"),
+            status: status(&["keys"]),
             columns: vec![
                 switch,
                 ("Secret", ".status.keys.secretName", false),
@@ -74,7 +76,7 @@ fn definitions() -> [Definition; 4] {
             kind: Kind::Switch,
             short_names: ["tswitch", "tswitches"],
             spec: schema_of::<SwitchSpec>(),
-            status: status("host"),
+            status: status(&["host", "replicas", "selector"]),
             columns: vec![("Host", ".status.host", false), ("Storage", ".spec.storage.size", false)],
             name_rule: Some((
                 format!(
@@ -107,6 +109,14 @@ impl Definition {
             root["x-kubernetes-validations"] = json!([{"rule": rule, "message": message}]);
         }
 
+        let mut subresources = json!({"status": {}});
+        if self.kind == Kind::Switch {
+            subresources["scale"] = json!({
+                "specReplicasPath": ".spec.replicas",
+                "statusReplicasPath": ".status.replicas",
+                "labelSelectorPath": ".status.selector",
+            });
+        }
         let common = [
             ("Ready", r#".status.conditions[?(@.type=="Ready")].status"#, false),
             ("Reason", r#".status.conditions[?(@.type=="Ready")].reason"#, false),
@@ -135,7 +145,7 @@ impl Definition {
                     "name": VERSION,
                     "served": true,
                     "storage": true,
-                    "subresources": {"status": {}},
+                    "subresources": subresources,
                     "additionalPrinterColumns": columns,
                     "schema": {"openAPIV3Schema": root},
                 }],

@@ -50,10 +50,10 @@ pub struct Echoes {
 
 impl Echoes {
     pub async fn load(switch: &Switch, key: String) -> Result<Self, Fault> {
-        let (_, kept) = switch.engine.state_under(key.clone()).await?.pop().unwrap_or_default();
+        let (_, kept) = switch.stores.local.state_under(key.clone()).await?.pop().unwrap_or_default();
         let now = Instant::now();
         Ok(Self {
-            engine: switch.engine.clone(),
+            engine: switch.stores.local.clone(),
             key,
             evicted: switch.metrics.evicted("mqtt_echoes"),
             expected: kept.as_chunks().0.iter().map(|bytes| (u64::from_be_bytes(*bytes), now)).collect(),

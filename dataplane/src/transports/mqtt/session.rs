@@ -54,10 +54,10 @@ fn every(period: Duration) -> Interval {
 
 impl<'a> Session<'a> {
     pub async fn open(switch: &'a Switch, broker: &'a Broker) -> anyhow::Result<Self> {
-        let client_id = broker.client_id(&switch.engine).await?;
+        let client_id = broker.client_id(&switch.stores.local).await?;
         let key = |part| broker.state_key(&client_id, part);
         let (connection, answer) = broker.connect(&client_id).await?;
-        let subscriptions = Subscriptions::load(&switch.engine, key("filters"), broker.version).await?;
+        let subscriptions = Subscriptions::load(&switch.stores.local, key("filters"), broker.version).await?;
         if subscriptions.were_any_held() && !answer.session_present {
             let cause = "the broker kept no session, so what was published meanwhile will not arrive";
             tracing::warn!(transport = &*broker.name, client_id, cause, "session lost");

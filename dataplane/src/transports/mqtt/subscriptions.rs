@@ -93,7 +93,9 @@ impl Subscriptions {
         protocol: &str,
         connection: &mut Connection,
     ) -> anyhow::Result<()> {
-        let sources = config.routes().flat_map(|route| &route.spec.sources);
+        // Such a Route is invalid on a replicated Switch, but may still stand under its last valid spec.
+        let sources =
+            config.routes().filter(|_| config.settings.replicas == 1).flat_map(|route| &route.spec.sources);
         let wanted = filters_for(
             sources.filter(|source| source.protocol() == protocol).map(|source| source.endpoint()),
         );

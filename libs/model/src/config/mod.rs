@@ -5,6 +5,7 @@ mod policy;
 mod problem;
 mod route;
 mod settings;
+mod store;
 mod table;
 mod transport;
 
@@ -18,6 +19,7 @@ use problem::Findings;
 pub use problem::Problem;
 pub use route::{EDRI_ROUTE, Retry, Route};
 pub use settings::{LARGEST_MESSAGE, Settings};
+pub use store::JetStream;
 use table::Table;
 pub(crate) use transport::Medium;
 pub use transport::Transport;

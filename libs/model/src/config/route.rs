@@ -8,6 +8,7 @@ use super::{
     Config, Settings,
     client::Clients,
     problem::{Findings, NO_CLIENT, check_count, check_limit, require},
+    store::RUN_IT_ELSEWHERE,
 };
 use crate::{
     APP, AddressSpec, EDRI, Kind, MAX_ADDRESSES, Resources, RetrySpec, RouteSpec, SERVICE, ServiceAddress,
@@ -231,6 +232,9 @@ fn check_address(
         None if transport.mqtt.is_some() && endpoint.starts_with("$share/") => {
             wrong("shared subscriptions are not supported; name the topic itself")
         }
+        None if transport.mqtt.is_some() && side == Side::Source && switch.replicas > 1 => wrong(&format!(
+            "an MQTT subscription has to run once, and this Switch has several replicas: {RUN_IT_ELSEWHERE}"
+        )),
         _ => Ok(()),
     }
 }

@@ -4,6 +4,7 @@ use turnout_wire::{Attachment, Code, Fault, Message};
 
 use super::{
     problem::{Findings, check_limit, check_name, check_range, require},
+    store::{self, JetStream},
     transport,
 };
 use crate::{ByteSize, Kind, Resources, SecretData, ServiceDeliverySpec, SwitchSpec, resources::Mistake};
@@ -15,6 +16,9 @@ pub(super) const MAX_CONCURRENCY: u32 = 1024;
 /// The Switch's values that the data plane uses.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
+    pub replicas: u32,
+    /// Without it the queue is in the data directory.
+    pub jetstream: Option<JetStream>,
     pub ttl: Duration,
     pub dedup_ttl: Duration,
     pub dead_letter_ttl: Duration,
@@ -65,6 +69,8 @@ impl Settings {
     fn new(spec: &SwitchSpec) -> Self {
         let limits = &spec.limits;
         Self {
+            replicas: spec.replicas,
+            jetstream: None,
             ttl: spec.ttl.0,
             dedup_ttl: spec.dedup_ttl.0,
             dead_letter_ttl: spec.dead_letter_ttl.0,
@@ -94,7 +100,7 @@ impl Settings {
             }
             secret
         });
-        Self { service_secret, ..Self::new(spec) }
+        Self { service_secret, jetstream: store::resolve(spec, resources, findings), ..Self::new(spec) }
     }
 }
 
@@ -117,5 +123,6 @@ pub(super) fn check(spec: &SwitchSpec) -> Result<(), Mistake> {
     if let Some(name) = &spec.service_delivery.secret_name {
         check_name("spec.serviceDelivery.secretName", name)?;
     }
-    transport::check_all(&spec.transports)
+    transport::check_all(&spec.transports)?;
+    store::check(spec)
 }

@@ -137,7 +137,7 @@ fn check(spec: &TransportSpec) -> Result<(), Mistake> {
 }
 
 /// No message quotes the URL, which may hold a password.
-fn check_url(place: &str, url: &str, [plain, secure]: [&str; 2]) -> Result<Url, Mistake> {
+pub(super) fn check_url(place: &str, url: &str, [plain, secure]: [&str; 2]) -> Result<Url, Mistake> {
     let expected = format!("write {plain}://HOST or {secure}://HOST");
     require([plain, secure].iter().any(|scheme| url.starts_with(&format!("{scheme}://"))), place, &expected)?;
     let url = Url::parse(url).map_err(|error| Mistake::new(place, format!("{error}: {expected}")))?;

@@ -4,6 +4,7 @@
 
 mod policy;
 mod route;
+mod store;
 mod switch;
 mod switch_secret;
 mod transport;
@@ -14,6 +15,7 @@ use std::{collections::BTreeMap, fmt};
 pub use policy::*;
 pub use route::*;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+pub use store::*;
 pub use switch::*;
 pub use switch_secret::*;
 pub use transport::*;

@@ -7,15 +7,21 @@ use k8s_openapi::api::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ByteSize, NAME_PATTERN, Span, TransportSpec, is_default};
+use super::{ByteSize, MAX_REPLICAS, NAME_PATTERN, Span, StoreSpec, TransportSpec, is_default};
 
 pub const MAX_TRANSPORTS: usize = 64;
 
-/// One data plane: a pod, its volume and its Service.
+/// One data plane: its pods, their volumes and its Service.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct SwitchSpec {
-    /// The volume that holds the queue.
+    /// How many pods serve it. More than one needs store.jetstream.
+    #[schemars(range(min = 1, max = MAX_REPLICAS))]
+    pub replicas: u32,
+    /// Where the queue is kept. By default that is the pod's volume.
+    #[serde(skip_serializing_if = "is_default")]
+    pub store: StoreSpec,
+    /// Each pod's volume, which holds the queue unless store names another place.
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(extend("default" = {}))]
     pub storage: StorageSpec,
@@ -75,6 +81,8 @@ pub struct SwitchSpec {
 impl Default for SwitchSpec {
     fn default() -> Self {
         Self {
+            replicas: 1,
+            store: StoreSpec::default(),
             storage: StorageSpec::default(),
             ttl: Span::hours(24),
             dedup_ttl: Span::hours(24),
@@ -106,7 +114,8 @@ impl SwitchSpec {
     /// The Secrets whose values the data plane needs.
     pub fn secret_names(&self) -> BTreeSet<&str> {
         let of_transports = self.transports.iter().flat_map(TransportSpec::secret_names);
-        of_transports.chain(self.service_delivery.secret_name.as_deref()).collect()
+        let of_store = self.store.jetstream.iter().filter_map(|jetstream| jetstream.secret_name.as_deref());
+        of_transports.chain(of_store).chain(self.service_delivery.secret_name.as_deref()).collect()
     }
 }
 

@@ -31,6 +31,10 @@ fn an_invalid_switch_is_named_with_its_key_and_keeps_its_last_settings() {
         ("transports: [{name: edri, plugin: {}}]", "spec.transports[0].name: edri is built in"),
         ("transports: [{name: ../x, plugin: {}}]", "spec.transports[0].name"),
         ("transports: [{name: x, plugin: {}}, {name: x, plugin: {}}]", "spec.transports[1].name: another"),
+        ("replicas: 2", "spec.replicas: more than one needs spec.store.jetstream"),
+        ("store: {jetstream: {urls: ['nats://u:hunter2@n']}}", "urls[0]: put the credentials in a Secret"),
+        ("store: {jetstream: {urls: ['nats://n'], stream: a.b}}", "spec.store.jetstream.stream"),
+        ("store: {jetstream: {urls: ['nats://n'], size: 100Mi}}", "spec.store.jetstream.size"),
         ("transports: [{name: x}]", "exactly one of"),
         ("transports: [{name: x, plugin: {}, mqtt: {url: 'mqtt://b'}}]", "exactly one of"),
         ("transports: [{name: x, plugin: {}, maxPayloadBytes: 63}]", "at least 64"),
@@ -95,4 +99,24 @@ fn resources_survive_the_push() {
     pushed.routes.push(Resource::from_json("broken", 3, json!({"sources": ["app:a"], "destinations": [5]})));
     assert_mentions(pushed.routes[1].spec.as_ref().unwrap_err(), "spec.destinations[0]: 5 is not an address");
     assert_eq!(serde_json::from_slice::<Resources>(&serde_json::to_vec(&pushed).unwrap()).unwrap(), pushed);
+}
+
+#[test]
+fn a_replicated_switch_refuses_what_has_to_run_once() {
+    let replicated = |transport: &str| {
+        switch(&format!(
+            "replicas: 2, store: {{jetstream: {{urls: ['nats://n']}}}}, transports: [{transport}]"
+        ))
+    };
+    let (broker, advice) = ("{name: m, mqtt: {url: 'mqtt://b'}}", "put it on a Switch with one replica");
+    let publishing = valid(&[replicated(broker), route("out", "app:a", "m:topic", "")]);
+    let jetstream = publishing.settings.jetstream.unwrap();
+    assert_eq!((jetstream.stream.as_str(), jetstream.spec.replication), ("turnout_default", 3));
+    for (manifests, expected) in [
+        (vec![replicated("{name: p, plugin: {}}")], advice),
+        (vec![replicated(broker), route("in", "m:topic", "app:a", "")], advice),
+        (vec![replicated("{name: m, mqtt: {url: 'mqtt://b', clientId: c}}")], "mqtt.clientId"),
+    ] {
+        assert_mentions(&lines(compiled(&manifests).problems()), expected);
+    }
 }
