@@ -44,6 +44,16 @@ def test_without_the_webhook_chosen_namespaces_get_no_cluster_wide_grant():
     }
 
 
+def test_the_webhook_s_only_cluster_wide_grant_is_on_its_own_configuration():
+    rendered = objects("watchNamespaces={shop,turnout}")
+    named = {(each["kind"], each["metadata"]["name"]): each for each in rendered}
+    (binding,) = (each for each in rendered if each["kind"] == "ClusterRoleBinding")
+    (rule,) = named["ClusterRole", binding["roleRef"]["name"]]["rules"]
+    (name,) = rule["resourceNames"]
+    (webhook,) = named["MutatingWebhookConfiguration", name]["webhooks"]
+    assert webhook["namespaceSelector"]["matchExpressions"][0]["values"] == ["shop", "turnout"]
+
+
 def test_the_monitors_select_the_real_pods_and_their_metrics_ports(release):
     release.kubectl("wait", "--for=create", "pod/turnout-default-0")
     switch = release.get("pod/turnout-default-0")

@@ -7,6 +7,7 @@ import pytest
 from far_ends import Mosquitto, Receiver
 from harness import Switch
 from nats import Cluster
+from networks import Network
 from plugins import Plugin
 
 
@@ -25,6 +26,20 @@ def serve(tmp_path_factory):
     for switch in switches:
         switch.stop(signal.SIGKILL)
         print(switch.log())
+
+
+@pytest.fixture
+def network():
+    """Makes a network namespace. It ends with the test."""
+    made = []
+
+    def make():
+        made.append(Network())
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.delete()
 
 
 @pytest.fixture

@@ -44,6 +44,7 @@ class Switch:
 
     def __init__(self, directory: Path, manifests: str | Path | None, args: list[str], env: dict[str, str]):
         self.directory = directory
+        self.command = "serve"
         self.args = args
         self.env = env
         self.ports: dict[str, int] = {}
@@ -59,7 +60,7 @@ class Switch:
         ports = {variable: str(self.ports.get(name, 0)) for name, variable in PORTS.items()}
         with open(self.directory / "log", "wb") as log:
             process = self.process = subprocess.Popen(
-                [os.environ["TURNOUT_BIN"], "serve", "--log-format", "json", *self.args],
+                [os.environ["TURNOUT_BIN"], self.command, "--log-format", "json", *self.args],
                 cwd=self.directory,
                 env={**inherited, "TURNOUT_DATA_DIR": "data", **ports, **self.env},
                 stdin=subprocess.DEVNULL,

@@ -15,7 +15,7 @@ mod status;
 mod upstream;
 
 use std::{
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     path::PathBuf,
     sync::Arc,
     time::Duration,
@@ -23,6 +23,7 @@ use std::{
 
 use anyhow::ensure;
 use tokio::{
+    net::TcpListener,
     signal::unix::{SignalKind, signal},
     time::{Instant, timeout_at},
 };
@@ -141,14 +142,27 @@ async fn start(
         "--server {server} is this sidecar's own link port: give the switch's, or change --link-port"
     );
     follow_limits(front, upstream).await?;
-    link::start(front, link_port, None);
-    http::start(front, listen::bind("http", (options.host, options.http_port).into())?);
+    let http_port = listen::bind("http", (options.host, options.http_port).into())?;
+    for listener in with_ipv6("link-ipv6", link_port) {
+        link::start(front, listener, None);
+    }
+    for listener in with_ipv6("http-ipv6", http_port) {
+        http::start(front, listener);
+    }
     edri::start(front, upstream, options.host, &options.edri)?;
     let status_host = if options.expose_status { cluster::every_address() } else { options.host };
     let status_port = listen::bind("status", (status_host, options.status_port).into())?;
     status::start(front, status_port, upstream.clone(), outbox.map(|outbox| outbox.switch.clone()));
     tracing::info!("started");
     Ok(())
+}
+
+/// To some programs `localhost` is `::1`. A machine without IPv6 does without.
+fn with_ipv6(interface: &'static str, listener: TcpListener) -> impl Iterator<Item = TcpListener> {
+    let address = listener.local_addr().ok().filter(|address| address.ip() == Ipv4Addr::LOCALHOST);
+    let twin = address
+        .and_then(|address| listen::bind(interface, (Ipv6Addr::LOCALHOST, address.port()).into()).ok());
+    [listener].into_iter().chain(twin)
 }
 
 /// Keeps the listeners at the switch's `maxMessage`, so that what is too large is refused before it is read.

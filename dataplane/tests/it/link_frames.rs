@@ -133,7 +133,7 @@ async fn a_bad_frame_ends_its_own_connection_and_names_the_cause() {
     }
     let cases: [(&str, Spoil); 9] = [
         ("not the link protocol", |raw| altered(raw, 0, 2)),
-        ("no frame type 0x10", |raw| altered(raw, 1, FrameType::Event as u8)),
+        ("no frame type 0x04", |raw| altered(raw, 1, FrameType::Rekey as u8)),
         ("over the limit", |raw| altered(raw, 12, 0x7f).split_to(HEADER_BYTES)),
         ("authentication code", |raw| altered(raw, HEADER_BYTES, 8)),
         ("frame 2 came when frame 3 was due", |raw| raw.frame(&batch(0, "replayed")).repeat(2)[..].into()),

@@ -89,6 +89,8 @@ pub async fn json_of(request: RequestBuilder) -> (StatusCode, Value) {
 /// A `turnout serve` in a directory of its own. It keeps its ports across restarts.
 pub struct Server {
     pub dir: TempDir,
+    /// `serve`, or `sidecar`.
+    pub verb: &'static str,
     /// Where its config comes from.
     pub source: [&'static str; 2],
     pub args: Vec<String>,
@@ -105,8 +107,17 @@ impl Server {
     pub fn new(manifests: &str) -> Self {
         let (args, env, unset, listeners) = Default::default();
         let (dir, http) = (TempDir::new().unwrap(), http_client().build().unwrap());
-        let server =
-            Self { dir, source: ["-f", "manifests.yaml"], args, env, unset, http, listeners, child: None };
+        let server = Self {
+            dir,
+            verb: "serve",
+            source: ["-f", "manifests.yaml"],
+            args,
+            env,
+            unset,
+            http,
+            listeners,
+            child: None,
+        };
         fs::write(server.path("manifests.yaml"), manifests).unwrap();
         server
     }
@@ -142,7 +153,7 @@ impl Server {
 
     fn serve_command(&self) -> Command {
         let mut command = self.command();
-        command.args(["serve", "--log-format", "json"]).args(self.source).args(&self.args);
+        command.args([self.verb, "--log-format", "json"]).args(self.source).args(&self.args);
         for (interface, variable) in PORTS.iter().filter(|(_, variable)| !self.unset.contains(variable)) {
             command.env(variable, self.listeners.get(*interface).map_or(0, SocketAddr::port).to_string());
         }

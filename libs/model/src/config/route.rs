@@ -1,6 +1,6 @@
 //! Routes: what makes one valid, and what an invalid one falls back on.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use turnout_wire::{Address, Text};
 
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     APP, AddressSpec, EDRI, Kind, MAX_ADDRESSES, Resources, RetrySpec, RouteSpec, SERVICE, ServiceAddress,
     SourcePattern, SwitchSpec,
-    address::{BUILT_IN, is_label, is_name},
+    address::{BUILT_IN, is_label, is_name, stems},
     condition::Condition,
     resources::Mistake,
 };
@@ -136,7 +136,32 @@ pub(super) fn compile_all(
         let compiled = || Arc::new(Route { is_invalid, ..Route::new(name, spec, when, around.settings) });
         routes.push(unchanged.cloned().unwrap_or_else(compiled));
     }
+    warn_of_idle_wildcards(&routes, around.declared, findings);
     routes
+}
+
+/// A link fetches only the endpoints that some Route names in full.
+fn warn_of_idle_wildcards(routes: &[Arc<Route>], switch: Option<&SwitchSpec>, findings: &mut Findings) {
+    let is_link = |source: &Address| {
+        switch.and_then(|switch| switch.transport(source.protocol())).is_some_and(|t| t.link.is_some())
+    };
+    let sources = routes.iter().flat_map(|route| {
+        route.spec.sources.iter().enumerate().map(move |(index, source)| (route, index, &source.0))
+    });
+    let (wildcards, fetched): (Vec<_>, Vec<_>) = sources
+        .filter(|(.., source)| is_link(source))
+        .partition(|(.., source)| source.as_str().ends_with('*'));
+    let matched: HashSet<_> = fetched.iter().flat_map(|(.., source)| stems(source.as_str())).collect();
+    for (route, index, source) in wildcards {
+        if !matched.contains(source.as_str().trim_end_matches('*')) {
+            let why = "a link fetches only endpoints that a Route names in full, and none of those is under";
+            findings.warn(
+                Kind::Route,
+                &route.name,
+                format!("{}: {why} {source:?}", Side::Source.place(index)),
+            );
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

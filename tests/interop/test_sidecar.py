@@ -1,0 +1,125 @@
+"""Unmodified EDRI applications through sidecars, and what a sidecar costs while it is idle."""
+
+import hashlib
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from far_ends import manifest, route
+from harness import PATIENCE, REPOSITORY, Switch, eventually, program
+from networks import certificate
+
+KEY = "a-sidecar-key-0123456789abcdef0123456789"
+MANIFESTS = (
+    manifest("SwitchSecret", "shop")
+    + manifest("Secret", "shop-turnout", keys=KEY)
+    + route("orders", "app:shop", "app:shop/orders")
+)
+PORT_OF = {1: "edri-other", 2: "edri"}
+EVENTS, SIZE = 3000, 256
+
+
+@pytest.fixture
+def secured(serve, tmp_path_factory):
+    """Starts a switch with TLS, and this many sidecars that are connected to it."""
+    started = []
+
+    def start(count):
+        tls = certificate(tmp_path_factory.mktemp("tls"), "localhost")
+        switch = serve(MANIFESTS, env=tls)
+        flags = ["--server", f"localhost:{switch.ports['link']}", "--ca-file", tls["TURNOUT_TLS_CERT"]]
+        for _ in range(count):
+            sidecar = Switch(tmp_path_factory.mktemp("sidecar"), None, [*flags, "--key-file", "keys"], {})
+            sidecar.command = "sidecar"
+            (sidecar.directory / "keys").write_text(KEY)
+            started.append(sidecar)
+            sidecar.start()
+            eventually("the sidecar to connect", lambda sidecar=sidecar: sidecar.metric("sidecar_connected"))
+        return switch, *started[-count:]
+
+    yield start
+    for sidecar in started:
+        sidecar.stop(signal.SIGKILL)
+        print(sidecar.log())
+
+
+@pytest.fixture
+def spawn():
+    """What it starts ends with the test."""
+    started = []
+
+    def start(*command):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "process_group": 0}
+        started.append(subprocess.Popen(list(map(str, command)), **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def bodies_in(capture):
+    """How many of the check's events show in it."""
+    packets = capture.read_bytes()
+    return sum(hashlib.shake_128(str(n).encode()).digest(32) in packets for n in range(0, EVENTS, 10))
+
+
+def test_applications_of_both_versions_outlive_restarts_and_nothing_crosses_in_clear(
+    network, secured, spawn, tmp_path
+):
+    """Side by side, since each Connector idles for five seconds before it dials."""
+    with network().entered():
+        fabrics = {version: secured(2) for version in (1, 2)}
+        ports = {
+            "upstream": [switch.ports["link"] for switch, *_ in fabrics.values()],
+            "local": [sender.ports[PORT_OF[version]] for version, (_, sender, _) in fabrics.items()],
+        }
+        captures = []
+        for name, (one, other) in ports.items():
+            command = ["tcpdump", "-i", "lo", "-B", "32768", "-Z", "root", "-w", tmp_path / name]
+            captures.append(spawn(*command, f"port {one} or port {other}"))
+            assert any("listening on" in line for line in captures[-1].stdout)
+        checks = [
+            spawn(
+                *(program(f"edri-v{version}"), REPOSITORY / "tests/tools/edri_app_check.py", "--secret", ""),
+                *(
+                    "--port",
+                    sender.ports[PORT_OF[version]],
+                    "--receiver-port",
+                    receiver.ports[PORT_OF[version]],
+                ),
+                *("--count", EVENTS, "--size", SIZE, "--interval", 0.002, "--timeout", 2 * PATIENCE),
+            )
+            for version, (_, sender, receiver) in fabrics.items()
+        ]
+        for how in (signal.SIGKILL, signal.SIGTERM):
+            for switch, *_ in fabrics.values():
+                eventually("traffic", lambda switch=switch: switch.metric("messages_egress_total") >= 100)
+                switch.stop(how)
+                switch.start()
+        for check, (switch, *sidecars) in zip(checks, fabrics.values(), strict=True):
+            output = check.communicate()[0]
+            assert check.returncode == 0 and output.startswith("PASS"), output
+            assert switch.metric("messages_egress_total") > 0, "it was over before the last restart"
+            assert [len(sidecar.logged("router connected")) for sidecar in sidecars] == [1, 1]
+    for capture in captures:
+        capture.terminate()
+        capture.wait()
+    assert (tmp_path / "upstream").stat().st_size > 2 * EVENTS * SIZE
+    assert bodies_in(tmp_path / "upstream") == 0 < bodies_in(tmp_path / "local")
+
+
+@pytest.mark.skipif("/debug/" in os.environ["TURNOUT_BIN"], reason="the limit is for a release build")
+def test_an_idle_sidecar_stays_under_10_mib(secured):
+    _, sidecar = secured(1)
+    sidecar.post("publish/app:shop", b"an order")
+    assert sidecar.post("receive/app:shop/orders")["messages"]
+    status = Path(f"/proc/{sidecar.process.pid}/status").read_text()
+    resident = int(re.search(r"VmRSS:\s+(\d+) kB", status)[1])
+    print(f"{resident} KiB resident")
+    assert resident < 10 * 1024
