@@ -19,20 +19,21 @@ use tokio::net::UnixListener;
 pub const NAME: &str = "admin.sock";
 const STAGING: &str = "admin.new";
 
-/// A path that fits a socket address, which holds only about 100 bytes. It is valid while this lives.
+/// A path that fits a socket address, which holds only about 100 bytes. It is valid while this lives,
+/// for our children too.
 pub struct ShortPath {
     pub path: PathBuf,
     _directory: Option<File>,
 }
 
 impl ShortPath {
-    pub fn new(directory: &Path, name: &str) -> io::Result<Self> {
-        let path = directory.join(name);
-        if SocketAddr::from_pathname(&path).is_ok() || cfg!(not(target_os = "linux")) {
-            return Ok(Self { path, _directory: None });
-        }
+    pub fn new(path: &Path) -> io::Result<Self> {
+        let is_long = SocketAddr::from_pathname(path).is_err() && cfg!(target_os = "linux");
+        let Some((directory, name)) = path.parent().zip(path.file_name()).filter(|_| is_long) else {
+            return Ok(Self { path: path.to_owned(), _directory: None });
+        };
         let directory = File::open(directory)?;
-        let path = format!("/proc/self/fd/{}/{name}", directory.as_raw_fd()).into();
+        let path = fs::canonicalize("/proc/self")?.join(format!("fd/{}", directory.as_raw_fd())).join(name);
         Ok(Self { path, _directory: Some(directory) })
     }
 }
@@ -55,7 +56,7 @@ pub fn bind(data_dir: &Path) -> anyhow::Result<(UnixListener, SocketFile)> {
             fs::remove_dir_all(&staging)?;
         }
         DirBuilder::new().mode(0o700).create(&staging)?;
-        let hidden = ShortPath::new(&staging, "s")?;
+        let hidden = ShortPath::new(&staging.join("s"))?;
         let listener = UnixListener::bind(&hidden.path)?;
         fs::set_permissions(&hidden.path, Permissions::from_mode(0o600))?;
         fs::rename(&hidden.path, &path)?;

@@ -25,7 +25,7 @@ pub struct Client {
 impl Client {
     pub async fn connect(data_dir: &Path) -> Result<Self> {
         let probe = async {
-            let socket = ShortPath::new(data_dir, socket::NAME)?;
+            let socket = ShortPath::new(&data_dir.join(socket::NAME))?;
             UnixStream::connect(&socket.path).await.map(|_| socket)
         };
         let place = data_dir.display();

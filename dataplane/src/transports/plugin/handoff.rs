@@ -19,6 +19,7 @@ use tokio::{
 use tokio_util::codec::{FramedRead, LinesCodec};
 
 use super::{Host, MAX_CONNECTIONS, socket::Socket};
+use crate::admin::socket::ShortPath;
 
 /// More than an environment can hold.
 const MAX_CONFIG_BYTES: usize = 4 << 20;
@@ -59,7 +60,7 @@ impl Handoff {
     /// Returns the config too. The plugin's socket is listening by now.
     pub async fn take(plugin_socket: &Path) -> anyhow::Result<(Self, String)> {
         let path = path(plugin_socket);
-        let stream = UnixStream::connect(&path).await;
+        let stream = async { UnixStream::connect(&ShortPath::new(&path)?.path).await }.await;
         let stream = stream.with_context(|| format!("cannot connect to {}", path.display()))?;
         let mut lines = FramedRead::new(stream, LinesCodec::new_with_max_length(MAX_CONFIG_BYTES));
         let uid = rustix::process::geteuid().as_raw();

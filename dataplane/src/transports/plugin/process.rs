@@ -14,6 +14,8 @@ use anyhow::Context;
 use rustix::process::{Pid, Signal, WaitOptions, getpgid, kill_process, kill_process_group, wait, waitpid};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::admin::socket::ShortPath;
+
 /// All that a plugin gets of the switch's environment, where keys may be under any name.
 const INHERITED: &[&str] = &[
     "HOME",
@@ -67,9 +69,11 @@ impl Program {
                 .envs(std::env::vars_os().filter(|(name, _)| is_inherited(name)))
                 .envs(variables);
         }
+        let socket =
+            ShortPath::new(&self.socket).context("cannot open the directory of the plugin's socket")?;
         command
             .args(arguments)
-            .env("RELAYFABRIC_SOCKET", &self.socket)
+            .env("RELAYFABRIC_SOCKET", &socket.path)
             .env("RELAYFABRIC_PLUGIN_NAME", &self.name)
             .env("RELAYFABRIC_PLUGIN_CONFIG", config)
             .env("PYTHONUNBUFFERED", "1")
@@ -82,7 +86,15 @@ impl Program {
         let group = guard.as_ref().and_then(|guard| Pid::from_raw(guard.id()? as i32));
         let child = command.process_group(Pid::as_raw(group)).spawn();
         let pid = Pid::from_child(&child.with_context(|| format!("cannot run {program:?}"))?);
-        Ok(Process { pid, group: group.unwrap_or(pid), is_init, child_ended, status: None, _guard: guard })
+        Ok(Process {
+            pid,
+            group: group.unwrap_or(pid),
+            is_init,
+            child_ended,
+            status: None,
+            _guard: guard,
+            _socket: socket,
+        })
     }
 }
 
@@ -100,6 +112,7 @@ pub(super) struct Process {
     child_ended: tokio::signal::unix::Signal,
     status: Option<ExitStatus>,
     _guard: Option<tokio::process::Child>,
+    _socket: ShortPath,
 }
 
 impl Process {

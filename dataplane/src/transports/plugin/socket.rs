@@ -13,6 +13,7 @@ use turnout_model::PluginSpec;
 use turnout_wire::Code;
 
 use super::{Host, Plugins};
+use crate::admin::socket::ShortPath;
 
 #[derive(clap::Args)]
 #[group(id = "plugins")]
@@ -87,7 +88,7 @@ impl Socket {
             }
             // Left by a crash. If it is there and cannot be removed, binding says so.
             let _ = fs::remove_file(path);
-            let listener = UnixListener::bind(path)?;
+            let listener = UnixListener::bind(&ShortPath::new(path)?.path)?;
             let mode = if peer_uid == own_uid() { 0o600 } else { 0o666 };
             fs::set_permissions(path, Permissions::from_mode(mode)).map(|()| listener)
         };

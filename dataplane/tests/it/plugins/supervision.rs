@@ -222,3 +222,12 @@ async fn the_config_is_handed_only_to_the_user_of_the_plugin_s_container() {
     plugin_run_says(&server, &format!("is the plugin's peerUid {own}?")).await;
     assert!(server.metric(&refused("UNAUTHENTICATED")).await.is_some() && !server.path("runs").exists());
 }
+
+#[tokio::test]
+async fn a_data_directory_too_long_for_a_socket_address_works() {
+    let mut server = Server::new(&running(SCRIPT, ""));
+    server.env.push(("TURNOUT_DATA_DIR".into(), "d".repeat(200)));
+    server.run().await;
+    run_of(&server, 1).await;
+    Plugin::at(environment(&server)["RELAYFABRIC_SOCKET"].as_ref()).await.greet(hello("radio")).await;
+}
