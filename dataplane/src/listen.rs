@@ -1,6 +1,6 @@
 //! Listening sockets, and HTTP on a connection.
 
-use std::{net::SocketAddr, pin::pin, time::Duration};
+use std::{error::Error, net::SocketAddr, pin::pin, time::Duration};
 
 use anyhow::Context;
 use axum::{Router, extract::ConnectInfo, serve::Listener};
@@ -15,7 +15,7 @@ use tokio::{
     net::{TcpListener, TcpSocket},
 };
 
-use crate::switch::Switch;
+use crate::{memory::Stalled, switch::Switch};
 
 const BACKLOG: u32 = 4096;
 /// For a request's head, and so also for an idle connection. Longer than common clients keep one.
@@ -92,7 +92,9 @@ pub async fn serve_http<Peer: Clone + Send + Sync + 'static>(
             connection.await
         }
     };
-    if let Err(error) = ended {
-        tracing::debug!(%error, "an HTTP connection failed");
+    let Err(error) = ended else { return };
+    tracing::debug!(%error, "an HTTP connection failed");
+    if error.source().and_then(|cause| cause.downcast_ref()).is_some_and(Stalled::caused) {
+        switch.metrics.count_stalled("an HTTP client");
     }
 }

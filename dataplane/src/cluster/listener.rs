@@ -14,10 +14,12 @@ use turnout_model::{
     Resources,
     push::{self, PodState, Push},
 };
+use turnout_wire::Code;
 
 use super::{Pod, Refusal};
 use crate::listen;
 
+const INTERFACE: &str = "push";
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// Room for a few hundred thousand Routes.
 const MAX_PUSH_BYTES: usize = 128 << 20;
@@ -28,14 +30,17 @@ pub fn start(pod: Arc<Pod>, listener: TcpListener) {
         .layer(DefaultBodyLimit::max(MAX_PUSH_BYTES))
         .with_state(pod.clone());
     let tls = pod.push_tls.subscribe();
-    listen::accept(&pod.switch, "push", listener, move |switch, tcp, peer| {
+    listen::accept(&pod.switch, INTERFACE, listener, move |switch, tcp, peer| {
         let (acceptor, router) = (TlsAcceptor::from(tls.borrow().clone()), router.clone());
         async move {
             tcp.set_nodelay(true).ok();
             match timeout(HANDSHAKE_TIME, acceptor.accept(tcp)).await.unwrap_or_else(|late| Err(late.into()))
             {
                 Ok(stream) => listen::serve_http(switch, stream, peer, router).await,
-                Err(error) => tracing::debug!(%peer, %error, "refused a connection to the push port"),
+                Err(error) => {
+                    switch.metrics.count_refused_request(INTERFACE, Code::Unauthenticated);
+                    tracing::debug!(%peer, %error, "refused a connection to the push port");
+                }
             }
         }
     });
@@ -46,7 +51,10 @@ async fn replace(
     Json(push): Json<Push<Resources>>,
 ) -> Result<Json<PodState>, (StatusCode, String)> {
     pod.push(push).await.map(Json).map_err(|refusal| match refusal {
-        Refusal::Overtaken { .. } => (StatusCode::CONFLICT, refusal.to_string()),
+        Refusal::Overtaken { .. } => {
+            pod.switch.metrics.count_refused_request(INTERFACE, Code::BadRequest);
+            (StatusCode::CONFLICT, refusal.to_string())
+        }
         Refusal::Failed(_) => (StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()),
     })
 }

@@ -12,6 +12,7 @@ use turnout_wire::{Bytes, Credit, Delivery, Settlement, Text, Uuid, frame::Frame
 use super::{DELIVERY_ID_BYTES, hub::Seat, registry::Router};
 use crate::{
     engine::{Selector, Subscribe, Subscription},
+    memory::Output,
     switch::Switch,
 };
 
@@ -112,7 +113,8 @@ impl Mailbox {
         Vec::new()
     }
 
-    pub fn write(&mut self, deliveries: Vec<Delivery>, writer: &mut FrameWriter) {
+    pub fn write(&mut self, deliveries: Vec<Delivery>, writer: &mut FrameWriter, output: &mut Output) {
+        let _until_queued = self.subscription.as_mut().map(Subscription::take_charge).ok();
         while Self::has_room(writer)
             && let Some(demands) = self.demands.pop_front()
         {
@@ -128,6 +130,7 @@ impl Mailbox {
             self.queue_frame(writer, written.id, &message.body);
             self.written.push_back(written);
         }
+        output.count(writer);
         if !self.written.is_empty() {
             self.router.pace().silent_since.get_or_insert_with(Instant::now);
         }

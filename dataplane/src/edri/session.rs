@@ -28,7 +28,11 @@ use super::{
     mailbox::Mailbox,
     overflow::Sender,
 };
-use crate::{access::Credential, memory::Reservation, switch::Switch};
+use crate::{
+    access::Credential,
+    memory::{Output, Reservation, Stalled},
+    switch::Switch,
+};
 
 /// An idle version 1 Connector takes 5 s to notice that our side is closed.
 pub const TIME_TO_CLOSE: Duration = Duration::from_secs(10);
@@ -47,6 +51,7 @@ pub struct Session {
     credential: Credential,
     config: Arc<Config>,
     connection: Connection,
+    output: Output,
     has_acks: bool,
     intake: Intake,
     forwarder: Forwarder,
@@ -78,6 +83,7 @@ pub async fn run(
         forwarder: Forwarder::new(seat.hub.clone(), seat.router.clone(), sender),
         mailbox: Some(Mailbox::new(&seat, has_acks, demands)),
         intake: Intake::default(),
+        output: Output::new(&switch.engine.unsent),
         turn: Some(turn),
         unsent_ack_bytes: 0,
         is_reading: true,
@@ -98,8 +104,9 @@ async fn deliveries(mailbox: &mut Option<Mailbox>) -> Option<Vec<Delivery>> {
     Some(mailbox.as_mut()?.next().await)
 }
 
-async fn write(writer: &mut FrameWriter, is_last: bool) -> Result<(), NetError> {
-    if is_last { writer.shutdown().await } else { writer.flush().await }
+async fn write(writer: &mut FrameWriter, output: &mut Output, is_last: bool) -> Result<(), NetError> {
+    output.flush(writer).await?;
+    if is_last { writer.shutdown().await } else { Ok(()) }
 }
 
 async fn reached(deadline: Option<Instant>) -> Option<()> {
@@ -127,10 +134,10 @@ impl Session {
                 step = self.forwarder.next_step() => self.forwarder.take_steps(step),
                 Some(deliveries) = deliveries(&mut self.mailbox), if may_deliver => {
                     if let Some(mailbox) = &mut self.mailbox {
-                        mailbox.write(deliveries, &mut self.connection.writer);
+                        mailbox.write(deliveries, &mut self.connection.writer, &mut self.output);
                     }
                 }
-                written = write(writer, is_last), if must_write => self.wrote(written, is_last),
+                written = write(writer, &mut self.output, is_last), if must_write => self.wrote(written, is_last),
                 () = line.missed_notice.notified(), if is_open => self.tell_demands(None),
                 _ = configs.changed() => self.reconfigure(),
                 () = &mut stopping, if is_open => self.end("the switch is stopping"),
@@ -227,6 +234,11 @@ impl Session {
         self.is_writing = written.is_ok() && !was_last;
         match written {
             Ok(()) => self.mailbox.iter_mut().for_each(Mailbox::flushed),
+            Err(NetError::Io(error)) if Stalled::caused(&error) => {
+                self.switch.metrics.count_stalled(self.seat.line.peer);
+                self.mailbox = None;
+                self.end(error);
+            }
             Err(error) => self.end(error),
         }
     }
@@ -237,6 +249,9 @@ impl Session {
         match self.switch.renew(&self.credential) {
             Ok(_) => self.tell_demands(Some(&old)),
             Err(fault) => {
+                if self.deadline.is_none() {
+                    self.switch.metrics.count_refused_request("edri", fault.code);
+                }
                 self.is_forwarding = false;
                 self.end(fault.message);
             }

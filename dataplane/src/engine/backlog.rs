@@ -165,10 +165,13 @@ impl Core {
     pub fn records(&mut self, span: &Span) -> Result<impl Iterator<Item = (Seq, Bytes)> + use<>> {
         let run = span.run.map(|run| self.store.run(run)).transpose()?;
         let kept = if run.is_none() { self.store.kept_record(span.seqs.start)? } else { Bytes::new() };
-        Ok(span
-            .seqs
-            .clone()
-            .map(move |seq| (seq, run.as_ref().map_or_else(|| kept.clone(), |run| run.record(seq)))))
+        let run = run.map(|run| (run.dwarfs(&span.seqs), run));
+        Ok(span.seqs.clone().map(move |seq| match &run {
+            // A few deliveries that wait for a slow receiver must not keep the whole run in memory.
+            Some((true, run)) => (seq, Bytes::copy_from_slice(&run.record(seq))),
+            Some((false, run)) => (seq, run.record(seq)),
+            None => (seq, kept.clone()),
+        }))
     }
 
     pub fn save_segments(&mut self) -> Result<()> {

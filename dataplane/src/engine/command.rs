@@ -1,16 +1,13 @@
 //! What transports ask of the queue. Whatever answers these commands can stand behind an `Engine`.
 
-use std::{
-    ops::Range,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use tokio::sync::{mpsc, oneshot};
 use turnout_model::{Capabilities, Config, Explanation};
-use turnout_wire::{Address, Credit, Delivery, Fault, Message, Outcome, Settlement, Text, Uuid};
+use turnout_wire::{Address, Credit, Message, Outcome, Settlement, Text, Uuid};
 
-use super::{Cursor, Entry, Filter, Page, Replayed, Snapshot, Trace};
+use super::{Cursor, Entry, Filter, Page, Replayed, Sink, Snapshot, Trace};
+use crate::memory::Held;
 
 pub type ConsumerId = u64;
 
@@ -36,30 +33,6 @@ pub enum Command {
     Watch(Watcher),
     Share(String, Option<Vec<u8>>),
     Admin(Admin),
-}
-
-/// Where a consumer's deliveries go. Dropping it ends the subscription.
-pub struct Sink {
-    deliveries: mpsc::UnboundedSender<Vec<Delivery>>,
-    pub(super) refusal: Arc<OnceLock<Fault>>,
-}
-
-impl From<mpsc::UnboundedSender<Vec<Delivery>>> for Sink {
-    fn from(deliveries: mpsc::UnboundedSender<Vec<Delivery>>) -> Self {
-        Self { deliveries, refusal: Arc::default() }
-    }
-}
-
-impl Sink {
-    /// False if the consumer is gone.
-    pub fn send(&self, deliveries: Vec<Delivery>) -> bool {
-        self.deliveries.send(deliveries).is_ok()
-    }
-
-    /// Ends the subscription, and tells the consumer why.
-    pub fn refuse(self, fault: Fault) {
-        self.refusal.get_or_init(|| fault);
-    }
 }
 
 /// A key, and its value unless it was deleted.
@@ -104,6 +77,8 @@ pub struct Publish {
     /// For a mailbox, a refusal that may pass holds for all later messages of the publish too.
     pub mailbox: Option<Address>,
     pub producer: Option<Producer>,
+    #[allow(dead_code, reason = "it is held, and never read")]
+    pub memory: Option<Arc<Held>>,
 }
 
 impl Publish {
@@ -112,7 +87,15 @@ impl Publish {
     }
 
     pub fn from_transport(source: Address, messages: Vec<Message>) -> Self {
-        Self { source, messages, client: None, can_be_told: false, mailbox: None, producer: None }
+        Self {
+            source,
+            messages,
+            client: None,
+            can_be_told: false,
+            mailbox: None,
+            producer: None,
+            memory: None,
+        }
     }
 }
 

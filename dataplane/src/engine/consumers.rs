@@ -141,6 +141,14 @@ impl Consumers {
         selectors(destination).iter().find_map(|selector| self.groups.get(*selector)?.hungry.front().copied())
     }
 
+    /// Passes the turn on to the first consumer that is `able`, and says whether there is one.
+    pub fn skip_to(&mut self, destination: &Address, able: impl Fn(&Consumer) -> bool) -> bool {
+        let next = self.next_for(destination).and_then(|id| self.by_id.get(&id));
+        let Some(group) = next.and_then(|next| self.groups.get_mut(&next.selector)) else { return false };
+        let place = group.hungry.iter().position(|id| self.by_id.get(id).is_some_and(&able));
+        place.map(|place| group.hungry.rotate_left(place)).is_some()
+    }
+
     /// Ends the turn of the consumer that `next_for` gave.
     pub fn rotate(&mut self, id: ConsumerId) {
         let Some(consumer) = self.by_id.get(&id) else { return };

@@ -203,6 +203,8 @@ impl Core {
                     settled += span.len();
                     self.settle(span, &settlement)?;
                 }
+                let named = receipts.iter().map(|range| range.end.saturating_sub(range.start)).sum::<u64>();
+                self.desk.metrics.stale_receipts.inc_by(named.saturating_sub(settled));
                 if let Some(done) = done {
                     self.after_commit(done, settled);
                 }

@@ -6,17 +6,21 @@ use foldhash::HashMap;
 use turnout_wire::{Address, Bytes, Delivery, Fault, Priority, Text};
 
 use super::{
-    EFFORT, after,
+    EFFORT, WAIT_FOR_MEMORY, after,
     alarms::Alarm,
     backlog::Span,
     command::ConsumerId,
+    consumers::Consumer,
     core::Core,
     dedup::{Scope, Seen},
     desk::{self, HOLD_FOR_MISSING_ROUTE, MAX_LEASED_PER_LANE, Outlet, Standing},
     history::Note,
     windows::MINUTE,
 };
-use crate::store::{LaneId, Millis, Record, Result, Retry, Seq};
+use crate::{
+    memory::{SMALL_BYTES, Unsent},
+    store::{LaneId, Millis, Record, Result, Retry, Seq},
+};
 
 /// Bounds how much one turn reads for one destination.
 const BYTES_PER_TURN: u64 = 4 << 20;
@@ -100,7 +104,26 @@ impl Core {
             self.alarms.no_later(Alarm::Wake(id), free);
             return Ok(None);
         }
+        if !self.has_memory_for(&head)? {
+            self.alarms.no_later(Alarm::Wake(id), self.desk.now + WAIT_FOR_MEMORY);
+            return Ok(None);
+        }
         Ok(Some(head))
+    }
+
+    /// While memory is short, large messages wait, and small ones go only to consumers that keep up.
+    fn has_memory_for(&mut self, span: &Span) -> Result<bool> {
+        let lane = &mut self.lanes[span.lane];
+        let next = self.consumers.next_for(&lane.key.destination);
+        if next.is_some_and(|id| self.consumers.get(id).sink.has_room_for_any()) {
+            return Ok(true);
+        }
+        let bytes = match span.run {
+            Some(run) => lane.class(span.priority).loaded.get(&run).map(|segment| segment.bytes),
+            None => self.store.retry(span.lane, span.seqs.start)?.map(|retry| retry.bytes),
+        };
+        Ok(bytes.unwrap_or(0) <= SMALL_BYTES as u64
+            && self.consumers.skip_to(&lane.key.destination, |consumer| consumer.sink.has_room_for_small()))
     }
 
     fn first_in_line(&mut self, lane: LaneId, due_by: Millis) -> Result<Option<Span>> {
@@ -179,7 +202,8 @@ impl Core {
             let leased = span.split_front(sent);
             self.take(&leased)?;
             self.lanes[span.lane].leased += sent;
-            let spans = &mut self.consumers.get(id).spans;
+            let Consumer { spans, deliveries, sink, .. } = self.consumers.get(id);
+            sink.promised.add(Unsent::cost_of(&deliveries[deliveries.len() - sent as usize..]));
             served.extend(spans.is_empty().then_some(id));
             spans.push(leased);
             self.consumers.rotate(id);
@@ -244,5 +268,6 @@ impl Core {
         }
         // A consumer that is gone has an `Unsubscribe` on its way, which gives these back.
         let _ = consumer.sink.send(deliveries);
+        consumer.sink.promised.set(0);
     }
 }

@@ -7,11 +7,11 @@ use std::{
         Arc, OnceLock, PoisonError, RwLock,
         atomic::{AtomicU64, Ordering},
     },
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
-use futures_util::{Stream, StreamExt};
+use futures_util::Stream;
 use tokio::sync::{broadcast, mpsc, oneshot};
 use turnout_model::{Config, Explanation};
 use turnout_wire::{Address, Code, Credit, Delivery, Fault, Message, Outcome, Settlement, Text};
@@ -19,7 +19,9 @@ use turnout_wire::{Address, Code, Credit, Delivery, Fault, Message, Outcome, Set
 use super::{
     Command, Cursor, Entry, Event, Filter, Page, Publish, Replayed, Sink, Snapshot, Subscribe, Trace,
     command::{Admin, Change, ConsumerId, Watcher},
+    sink::Handover,
 };
+use crate::memory::{Charge, Unsent};
 
 const EVENT_BACKLOG: usize = 4096;
 const PAUSE_WHEN_FULL: Duration = Duration::from_millis(500);
@@ -30,6 +32,7 @@ pub struct Engine {
     /// Shared by its clones, so that all of them turn to another store at once.
     commands: Arc<RwLock<mpsc::UnboundedSender<Command>>>,
     pub(super) events: broadcast::Sender<Event>,
+    pub unsent: Unsent,
 }
 
 async fn answer<T>(reply: oneshot::Receiver<T>) -> Result<T, Fault> {
@@ -42,7 +45,11 @@ impl Engine {
     pub fn channel() -> (Self, mpsc::UnboundedReceiver<Command>) {
         let (commands, receiver) = mpsc::unbounded_channel();
         (
-            Self { commands: Arc::new(commands.into()), events: broadcast::Sender::new(EVENT_BACKLOG) },
+            Self {
+                commands: Arc::new(commands.into()),
+                events: broadcast::Sender::new(EVENT_BACKLOG),
+                unsent: Unsent::default(),
+            },
             receiver,
         )
     }
@@ -50,7 +57,7 @@ impl Engine {
     /// The same with this handle's feed of events, for another store.
     pub fn sibling(&self) -> (Self, mpsc::UnboundedReceiver<Command>) {
         let (commands, receiver) = mpsc::unbounded_channel();
-        (Self { commands: Arc::new(commands.into()), events: self.announcer() }, receiver)
+        (Self { commands: Arc::new(commands.into()), ..self.clone() }, receiver)
     }
 
     fn sender(&self) -> mpsc::UnboundedSender<Command> {
@@ -59,7 +66,7 @@ impl Engine {
 
     /// A handle that stays with the store that this one leads to now.
     pub fn pinned(&self) -> Self {
-        Self { commands: Arc::new(self.sender().into()), events: self.announcer() }
+        Self { commands: Arc::new(self.sender().into()), ..self.clone() }
     }
 
     /// From now on this handle and its clones lead where `other` does.
@@ -126,11 +133,10 @@ impl Engine {
 
     pub fn subscribe(&self, subscribe: Subscribe) -> Subscription {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let (id, (sink, deliveries)) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), mpsc::unbounded_channel());
-        let sink = Sink::from(sink);
-        let refusal = sink.refusal.clone();
+        let (id, (sink, deliveries)) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), Sink::channel(&self.unsent));
+        let (refusal, taken) = (sink.refusal.clone(), self.unsent.charge(0));
         self.send(Command::Subscribe(id, subscribe, sink));
-        Subscription { id, engine: self.clone(), deliveries, refusal, finished: false }
+        Subscription { id, engine: self.clone(), deliveries, taken, refusal, finished: false }
     }
 
     /// Reaches the disk with the next commit. Receipts that are not live leases of `owner` are ignored.
@@ -257,7 +263,9 @@ impl Engine {
 pub struct Subscription {
     id: ConsumerId,
     engine: Engine,
-    deliveries: mpsc::UnboundedReceiver<Vec<Delivery>>,
+    deliveries: mpsc::UnboundedReceiver<Handover>,
+    /// What was taken last counts as unsent until the consumer asks for more.
+    taken: Charge,
     refusal: Arc<OnceLock<Fault>>,
     finished: bool,
 }
@@ -268,16 +276,25 @@ impl Subscription {
     }
 
     /// Ends the subscription, and returns the deliveries not yet taken from it. All its leases run on.
-    pub async fn finish(self) -> Vec<Delivery> {
+    pub async fn finish(mut self) -> Vec<Delivery> {
         self.try_finish().await.unwrap_or_default()
     }
 
     /// As `finish`, but fails if there is nothing because the subscription was refused.
-    pub async fn try_finish(mut self) -> Result<Vec<Delivery>, Fault> {
+    pub async fn try_finish(&mut self) -> Result<Vec<Delivery>, Fault> {
         self.engine.send(Command::Finish(self.id));
-        let rest = (&mut self).concat().await;
+        let mut rest = Vec::new();
+        while let Some(handover) = self.deliveries.recv().await {
+            self.taken.add(handover.charge.bytes());
+            rest.extend(handover.deliveries);
+        }
         self.finished = true;
         self.refusal().filter(|_| rest.is_empty()).map_or(Ok(rest), Err)
+    }
+
+    /// For a consumer that counts what it has taken from here on.
+    pub fn take_charge(&mut self) -> Charge {
+        self.taken.take()
     }
 
     /// Why the stream ended, if it was refused. In a sidecar, the switch has the last word on who may receive.
@@ -290,7 +307,10 @@ impl Stream for Subscription {
     type Item = Vec<Delivery>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.deliveries.poll_recv(context)
+        self.taken.set(0);
+        let Some(handover) = ready!(self.deliveries.poll_recv(context)) else { return Poll::Ready(None) };
+        self.taken = handover.charge;
+        Poll::Ready(Some(handover.deliveries))
     }
 }
 

@@ -34,6 +34,7 @@ pub mod producers;
 mod report;
 pub mod room;
 mod settle;
+mod sink;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -42,12 +43,11 @@ mod worker;
 
 use std::time::Duration;
 
-pub use command::{
-    Admin, Change, Command, ConsumerId, Producer, Publish, Selector, Sink, Subscribe, Watcher,
-};
+pub use command::{Admin, Change, Command, ConsumerId, Producer, Publish, Selector, Subscribe, Watcher};
 pub use events::Event;
 pub use handle::{Engine, Subscription};
 pub use report::{Cursor, Entry, Filter, LaneReport, Page, Replayed, RouteCounts, Snapshot, State, Trace};
+pub use sink::Sink;
 pub use worker::Worker;
 
 use crate::store::Millis;
@@ -57,6 +57,9 @@ pub const MAX_LEASE: Duration = Duration::from_hours(12);
 
 /// The most deliveries that one turn spends on one destination or one chore, so that none holds up the rest.
 pub const EFFORT: u64 = 1024;
+
+/// How soon a delivery that waits for memory is tried again.
+pub const WAIT_FOR_MEMORY: Millis = 10;
 
 pub fn after(start: Millis, duration: Duration) -> Millis {
     start.saturating_add(duration.as_millis().try_into().unwrap_or(Millis::MAX))

@@ -1,6 +1,6 @@
 //! Reading request bodies within the limits on size, memory and time.
 
-use std::{fmt, marker::PhantomData};
+use std::{fmt, marker::PhantomData, time::Duration};
 
 use axum::body::{Body, Bytes, HttpBody};
 use futures_util::StreamExt;
@@ -17,6 +17,9 @@ use crate::{
     switch::Switch,
 };
 
+/// Others may be waiting for the memory that a body has reserved.
+const LONGEST_SILENCE: Duration = Duration::from_secs(30);
+
 pub async fn read(switch: &Switch, body: Body, limit: usize) -> Result<(Bytes, Reservation), Fault> {
     let too_large =
         || Fault::new(Code::PayloadTooLarge, format!("the body is over the limit of {limit} bytes"));
@@ -29,8 +32,9 @@ pub async fn read(switch: &Switch, body: Body, limit: usize) -> Result<(Bytes, R
     let mut reservation = switch.memory.reserve(reserved).await;
     let mut deadline = Instant::now() + time_to_send(reserved);
     let (mut chunks, mut content) = (body.into_data_stream(), Vec::with_capacity(declared.unwrap_or(0)));
-    while let Some(chunk) =
-        timeout_at(deadline, chunks.next()).await.map_err(|_| bad_request("the body came too slowly"))?
+    while let Some(chunk) = timeout_at(deadline.min(Instant::now() + LONGEST_SILENCE), chunks.next())
+        .await
+        .map_err(|_| bad_request("the body came too slowly"))?
     {
         let chunk = chunk.map_err(|error| bad_request(format!("cannot read the body: {error}")))?;
         if content.len() + chunk.len() > limit {
@@ -53,6 +57,7 @@ pub async fn read_json<T: DeserializeOwned>(
     limit: usize,
 ) -> Result<(T, Reservation), Fault> {
     let (content, reservation) = read(switch, body, limit).await?;
+    switch.memory.room_to_decode().await;
     let parsed = serde_json::from_slice(content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content));
     Ok((
         parsed.map_err(|error| bad_request(format!("the body is not the expected JSON: {error}")))?,

@@ -1,5 +1,6 @@
 //! The HTTP API for applications: publish, receive, ack and nack.
 
+mod answer;
 pub mod body;
 mod caller;
 pub mod cloudevents;
@@ -22,7 +23,7 @@ use tokio_util::either::Either;
 use turnout_client::net::HANDSHAKE_TIMEOUT;
 use turnout_wire::Code;
 
-use crate::{listen, switch::Switch};
+use crate::{listen, memory::Watched, switch::Switch};
 
 const INTERFACE: &str = "http";
 /// The first byte of a TLS handshake, and of no HTTP request.
@@ -75,6 +76,7 @@ async fn serve(switch: Switch, tcp: TcpStream, address: SocketAddr, router: Rout
     match switch.stopping.run_until_cancelled(timeout(HANDSHAKE_TIMEOUT, Box::pin(secure))).await {
         Some(Ok(Ok(stream))) => {
             let peer = Peer { address, uses_tls: matches!(stream, Either::Left(_)) };
+            let stream = Watched::new(stream, &switch.engine.unsent);
             listen::serve_http(switch, stream, peer, router).await;
         }
         Some(Ok(Err(error))) => {

@@ -19,7 +19,7 @@ use super::{
     fields,
     message::{self, JsonMessage},
 };
-use crate::{engine::Publish, switch::Switch};
+use crate::{engine::Publish, memory::Reservation, switch::Switch};
 
 const MAX_BATCH_MESSAGES: usize = 10_000;
 const JSON_OVERHEAD_BYTES: usize = 1 << 20;
@@ -49,11 +49,14 @@ async fn submit(
     switch: &Switch,
     ActingAs(credential, source): ActingAs,
     mut messages: Vec<Message>,
+    reservation: Reservation,
 ) -> Result<Vec<Outcome>, Fault> {
     let credential = switch.renew(&credential)?;
     credential.check(&source)?;
     messages.iter_mut().try_for_each(|message| credential.vet(message, false))?;
-    Ok(switch.engine.publish(Publish::from_client(credential.client.name.clone(), source, messages)).await)
+    let memory = switch.memory.hold(Some(reservation), &messages);
+    let publish = Publish::from_client(credential.client.name.clone(), source, messages);
+    Ok(switch.engine.publish(Publish { memory: Some(memory.clone()), ..publish }).await)
 }
 
 /// Publish one message
@@ -74,7 +77,7 @@ pub async fn one(
     body: Body,
 ) -> ApiResult<Response> {
     let (request, limit) = (fields::from_headers(&headers)?, switch.config().settings.max_message);
-    let (message, _reservation) = match Mode::of(&headers, &request.content_type) {
+    let (message, reservation) = match Mode::of(&headers, &request.content_type) {
         mode @ (None | Some(Mode::Binary)) => {
             let request = if mode.is_some() { cloudevents::from_binary(request, &headers)? } else { request };
             let (body, reservation) = body::read(&switch, body, limit).await?;
@@ -86,18 +89,18 @@ pub async fn one(
             (event.into_message(&request)?, reservation)
         }
         Some(Mode::Batch) => {
-            let (Events(events), _reservation) = body::read_json(&switch, body, json_limit(&switch)).await?;
+            let (Events(events), reservation) = body::read_json(&switch, body, json_limit(&switch)).await?;
             let messages = events.into_iter().enumerate().map(|(index, event)| {
                 let placed =
                     |fault: Fault| Fault::new(fault.code, format!("at [{index}], {}", fault.message));
                 event.into_message(&request).map_err(placed)
             });
-            return Ok(submit_all(&switch, caller, messages.collect::<Result<_, _>>()?)
+            return Ok(submit_all(&switch, caller, messages.collect::<Result<_, _>>()?, reservation)
                 .await?
                 .into_response());
         }
     };
-    let outcome = submit(&switch, caller, vec![message]).await?.pop();
+    let outcome = submit(&switch, caller, vec![message], reservation).await?.pop();
     Ok((StatusCode::ACCEPTED, Json(accepted(outcome.expect("each message has an outcome"))?)).into_response())
 }
 
@@ -147,16 +150,24 @@ pub async fn batch(
     caller: ActingAs,
     body: Body,
 ) -> ApiResult<(StatusCode, Json<BatchResults>)> {
-    let (Batch { messages }, _reservation) = body::read_json(&switch, body, json_limit(&switch)).await?;
-    submit_all(&switch, caller, messages.into_iter().map(Message::try_from).collect::<Result<_, _>>()?).await
+    let (Batch { messages }, reservation) = body::read_json(&switch, body, json_limit(&switch)).await?;
+    submit_all(
+        &switch,
+        caller,
+        messages.into_iter().map(Message::try_from).collect::<Result<_, _>>()?,
+        reservation,
+    )
+    .await
 }
 
 async fn submit_all(
     switch: &Switch,
     caller: ActingAs,
     messages: Vec<Message>,
+    reservation: Reservation,
 ) -> ApiResult<(StatusCode, Json<BatchResults>)> {
-    let results: Vec<_> = submit(switch, caller, messages).await?.into_iter().map(accepted).collect();
+    let results: Vec<_> =
+        submit(switch, caller, messages, reservation).await?.into_iter().map(accepted).collect();
     let status = match results.iter().find_map(|result| result.as_ref().err()) {
         None => StatusCode::ACCEPTED,
         Some(_) if results.iter().any(Result::is_ok) => StatusCode::MULTI_STATUS,

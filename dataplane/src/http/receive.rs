@@ -6,6 +6,7 @@ use axum::{
     Json,
     body::Body,
     extract::{Query, State, rejection::QueryRejection},
+    response::Response,
 };
 use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
@@ -14,7 +15,7 @@ use turnout_wire::{Address, Code, Credit, Delivery, Fault, Settlement, Text, Uui
 use utoipa::{IntoParams, ToSchema};
 
 use super::{
-    INTERFACE,
+    INTERFACE, answer,
     body::{self, at_most},
     caller::{ActingAs, Caller},
     error::{ApiResult, bad_request},
@@ -106,7 +107,7 @@ pub async fn receive(
     State(switch): State<Switch>,
     ActingAs(credential, destination): ActingAs,
     query: Result<Query<ReceiveQuery>, QueryRejection>,
-) -> ApiResult<Json<Received>> {
+) -> ApiResult<Response> {
     let (messages, wait, lease) = query?.0.checked()?;
     let mut config = switch.watch_config();
     let still_allowed = || switch.renew(&credential)?.check(&destination);
@@ -134,7 +135,8 @@ pub async fn receive(
         Err(fault) if deliveries.is_empty() => return Err(fault.into()),
         rest => deliveries.extend(rest.unwrap_or_default()),
     }
-    Ok(Json(Received { messages: deliveries.into_iter().map(JsonDelivery::from).collect() }))
+    let received = Received { messages: deliveries.into_iter().map(JsonDelivery::from).collect() };
+    Ok(answer::json(received, subscription.take_charge()))
 }
 
 #[derive(Deserialize, ToSchema)]

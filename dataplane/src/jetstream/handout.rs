@@ -14,11 +14,12 @@ use super::{
 };
 use crate::{
     engine::{
-        ConsumerId, after,
+        ConsumerId, WAIT_FOR_MEMORY, after,
         consumers::selectors,
         desk::{self, Outlet, Standing},
         windows::MINUTE,
     },
+    memory::SMALL_BYTES,
     store::{LaneKey, Millis, Seq},
 };
 
@@ -33,6 +34,8 @@ struct Offer {
     gates: Vec<(LaneKey, Gate)>,
     /// About how many deliveries.
     count: u64,
+    /// Going by the average of each lane.
+    has_large: bool,
 }
 
 impl Replica {
@@ -74,7 +77,7 @@ impl Replica {
         }
         // One claim may spend all that is left of a budget, so each budget goes to one claim in a turn.
         let mut budgets_in_use = HashSet::default();
-        for (Offer { gates, mut count }, hungry) in offers {
+        for (Offer { gates, mut count, has_large }, hungry) in offers {
             let budget =
                 gates.first().and_then(|(lane, _)| self.desk.budget(&lane.destination, Priority::Normal));
             for id in hungry {
@@ -84,13 +87,21 @@ impl Replica {
                     break;
                 }
                 let Some(consumer) = self.consumers.find(id) else { continue };
+                let most_bytes = if consumer.sink.has_room_for_any() {
+                    BYTES_PER_CLAIM
+                } else if consumer.sink.has_room_for_small() && !has_large {
+                    SMALL_BYTES as u64
+                } else {
+                    due = due.min(self.desk.now + WAIT_FOR_MEMORY);
+                    continue;
+                };
                 count = count.saturating_sub(consumer.messages);
                 let claim = Claim {
                     consumer: id,
                     owner: consumer.owner.clone(),
                     deadline: consumer.lease.map(|lease| after(self.desk.now, lease)),
                     messages: consumer.messages,
-                    bytes: consumer.bytes.unsigned_abs().min(BYTES_PER_CLAIM),
+                    bytes: consumer.bytes.unsigned_abs().min(most_bytes),
                     budget: budget.as_ref().map_or(u64::MAX, |(_, left)| *left),
                     gates: gates.clone(),
                 };
@@ -114,7 +125,9 @@ impl Replica {
             }
             match ledger.claimable_from(id, gate, (self.session, next), spent.is_none()) {
                 Some(from) if from <= now => {
-                    let ready = ledger.index.lanes.get(&id).map_or(0, |lane| lane.ready.len() as u64);
+                    let lane = ledger.index.lanes.get(&id);
+                    let ready = lane.map_or(0, |lane| lane.ready.len() as u64);
+                    offer.has_large |= lane.is_some_and(|lane| lane.bytes > lane.depth * SMALL_BYTES as u64);
                     offer.count += ready.clamp(1, gate.lease_limit);
                 }
                 later => *due = (*due).min(later.unwrap_or(Millis::MAX)),
@@ -167,7 +180,13 @@ impl Replica {
         if receipts.is_empty() {
             return Ok(());
         }
-        let Some(capabilities) = self.consumers.find(id).map(|consumer| consumer.capabilities) else {
+        // Claims are made blind to sizes and to each other, so memory is asked about again.
+        let leased = receipts.clone().filter_map(|receipt| self.follower.ledger.leased(receipt));
+        let is_small = leased.map(|(_, open, _)| open.size).sum::<u64>() <= 2 * SMALL_BYTES as u64;
+        let consumer = self.consumers.find(id).filter(|consumer| {
+            consumer.sink.has_room_for_any() || is_small && consumer.sink.has_room_for_small()
+        });
+        let Some(capabilities) = consumer.map(|consumer| consumer.capabilities) else {
             self.end_leases(receipts, End::Released);
             return Ok(());
         };

@@ -8,7 +8,7 @@ use std::{future::poll_fn, task::Poll};
 use futures_util::StreamExt;
 use turnout_wire::{Address, Credit, Delivery};
 
-use crate::engine::Subscription;
+use crate::{engine::Subscription, memory::Charge};
 
 /// Shared among a connection's subscriptions. It is more than the engine hands over in one turn, since
 /// a top-up arrives only when the next turn has begun.
@@ -104,7 +104,7 @@ impl Feeds {
     }
 
     /// Deliveries and their subscription, or `None` if the engine has ended that. It can be cancelled.
-    pub async fn next(&mut self) -> (u32, Option<Vec<Delivery>>) {
+    pub async fn next(&mut self) -> (u32, Option<(Vec<Delivery>, Charge)>) {
         let (index, deliveries) = poll_fn(|context| {
             for index in (self.turn.min(self.len())..self.len()).chain(0..self.turn.min(self.len())) {
                 if let Poll::Ready(deliveries) = self.feeds[index].subscription.poll_next_unpin(context) {
@@ -118,7 +118,7 @@ impl Feeds {
         self.turn = index + 1;
         self.feeds[index].valve.spend(Credit::cost_of(&deliveries));
         self.top_up(index);
-        (self.feeds[index].id, Some(deliveries))
+        (self.feeds[index].id, Some((deliveries, self.feeds[index].subscription.take_charge())))
     }
 
     fn position(&self, id: u32) -> Option<usize> {

@@ -2,8 +2,12 @@
 
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::time::{Instant, timeout_at};
-use turnout_client::net::FrameReader;
-use turnout_wire::{Code, Fault, frame::FrameType, link::Request};
+use turnout_client::net::{FrameReader, NetError};
+use turnout_wire::{
+    Code, Fault,
+    frame::{Frame, FrameType},
+    link::{Payload, Request},
+};
 
 use super::End;
 use crate::memory::{Memory, Reservation, time_to_send};
@@ -19,12 +23,13 @@ pub enum Intake {
     Header,
     /// Keeps its place in the line for memory.
     Reserving(BoxFuture<'static, Reservation>),
-    Payload(Reservation, Instant),
+    Payload(Option<Reservation>, Instant),
+    Decoding(Option<Reservation>, Frame),
 }
 
 impl Intake {
     pub fn is_waiting_for_memory(&self) -> bool {
-        matches!(self, Self::Reserving(_))
+        matches!(self, Self::Reserving(_) | Self::Decoding(..))
     }
 
     pub async fn next(
@@ -32,26 +37,33 @@ impl Intake {
         reader: &mut FrameReader,
         memory: &Memory,
     ) -> Result<(Request, Option<Reservation>), End> {
-        let header = reader.header().await?;
-        if header.kind() != FrameType::Publish && header.length() <= FREE_BYTES {
-            return Ok((reader.receive().await?, None));
-        }
         loop {
             match self {
-                Self::Header => *self = Self::Reserving(memory.reserve(header.length()).boxed()),
-                Self::Reserving(reserving) => {
-                    *self = Self::Payload(reserving.await, Instant::now() + time_to_send(header.length()));
+                Self::Header => {
+                    let header = reader.header().await?;
+                    if header.kind() != FrameType::Publish && header.length() <= FREE_BYTES {
+                        return Ok((reader.receive().await?, None));
+                    }
+                    *self = Self::Reserving(memory.reserve(header.length()).boxed());
                 }
-                Self::Payload(_, deadline) => {
+                Self::Reserving(reserving) => {
+                    let length = reader.header().await?.length();
+                    *self = Self::Payload(Some(reserving.await), Instant::now() + time_to_send(length));
+                }
+                Self::Payload(reservation, deadline) => {
                     let too_slow = |_| End::Refused(Fault::new(Code::Unavailable, "a frame came too slowly"));
-                    let request = timeout_at(*deadline, reader.receive()).await.map_err(too_slow)??;
-                    return Ok((request, std::mem::take(self).into_reservation()));
+                    let frame = timeout_at(*deadline, reader.frame()).await.map_err(too_slow)??;
+                    *self = Self::Decoding(reservation.take(), frame);
+                }
+                Self::Decoding(reservation, frame) => {
+                    if frame.kind == FrameType::Publish {
+                        memory.room_to_decode().await;
+                    }
+                    let decoded = (Request::decode(frame).map_err(NetError::from)?, reservation.take());
+                    *self = Self::Header;
+                    return Ok(decoded);
                 }
             }
         }
-    }
-
-    fn into_reservation(self) -> Option<Reservation> {
-        if let Self::Payload(reservation, _) = self { Some(reservation) } else { None }
     }
 }

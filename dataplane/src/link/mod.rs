@@ -23,7 +23,12 @@ use turnout_wire::{
 
 use self::session::Session;
 pub use self::{publish::merged, session::HEARTBEAT};
-use crate::{access::Credential, edri, listen, switch::Switch};
+use crate::{
+    access::Credential,
+    edri, listen,
+    memory::{Output, Stalled},
+    switch::Switch,
+};
 
 const INTERFACE: &str = "link";
 /// For the last frames to leave, and the client to close its side.
@@ -40,6 +45,8 @@ struct Caller {
 enum End {
     /// The client left, or the network failed.
     Gone(NetError),
+    /// It was cut, maybe in the middle of a frame.
+    Stalled,
     /// For something that the client did or lacks. It is counted.
     Refused(Fault),
     /// The switch is stopping or cannot write. The client should come back.
@@ -49,6 +56,7 @@ enum End {
 impl From<NetError> for End {
     fn from(error: NetError) -> Self {
         match error {
+            NetError::Io(error) if Stalled::caused(&error) => Self::Stalled,
             NetError::Closed | NetError::Io(_) | NetError::Silent(_) => Self::Gone(error),
             _ => Self::Refused(Fault::new(Code::BadRequest, error)),
         }
@@ -70,6 +78,7 @@ async fn serve(switch: Switch, tcp: TcpStream, from: SocketAddr, routers: Option
             Some(Err(end)) => return record(&switch, &end, from),
             None => return,
         };
+    let mut output = Output::new(&switch.engine.unsent);
     let end = if caller.peer == Peer::Router {
         let joined = match &routers {
             Some(hub) => edri::Carried::join(hub, caller.credential, caller.producer, from).await,
@@ -87,7 +96,7 @@ async fn serve(switch: Switch, tcp: TcpStream, from: SocketAddr, routers: Option
             from.ip().to_canonical(),
             format!("{from} (link)"),
         );
-        Session::new(&switch, caller, &mut connection).run().await
+        Session::new(&switch, caller, &mut connection, &mut output).run().await
     };
     record(&switch, &end, from);
     if let End::Refused(fault) | End::Unavailable(fault) = end {
@@ -118,6 +127,7 @@ async fn admit(switch: &Switch, tcp: TcpStream) -> Result<(Connection, Caller), 
 fn record(switch: &Switch, end: &End, from: SocketAddr) {
     match end {
         End::Gone(error) => tracing::debug!(%from, %error, "a link connection ended"),
+        End::Stalled => switch.metrics.count_stalled(from),
         End::Unavailable(fault) => tracing::debug!(%from, %fault, "ended a link connection"),
         End::Refused(fault) => {
             switch.metrics.count_refused_request(INTERFACE, fault.code);

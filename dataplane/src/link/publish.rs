@@ -8,6 +8,7 @@ use turnout_wire::{
 use super::{Caller, INTERFACE};
 use crate::{
     engine::{Producer, Publish},
+    memory::Reservation,
     switch::Switch,
 };
 
@@ -16,8 +17,10 @@ pub fn submit(
     switch: &Switch,
     caller: &Caller,
     batch: link::Publish,
+    reservation: Option<Reservation>,
 ) -> impl Future<Output = Result<Reply, Fault>> + use<> {
     let link::Publish { seq, oldest_unanswered, source, mut messages } = batch;
+    let memory = switch.memory.hold(reservation, &messages);
     let (credential, relayed) = (&caller.credential, caller.peer == Peer::Switch);
     let allowed = credential.check(&source);
     let (mut refused, mut place) = (Vec::new(), 0);
@@ -31,6 +34,7 @@ pub fn submit(
     let stored = (!messages.is_empty()).then(|| {
         switch.engine.try_publish(Publish {
             producer: Some(Producer { id: caller.producer, batch: seq, oldest_unanswered }),
+            memory: Some(memory.clone()),
             ..Publish::from_client(credential.client.name.clone(), source, messages)
         })
     });
@@ -39,6 +43,7 @@ pub fn submit(
             Some(stored) => stored.await?,
             None => Vec::new(),
         };
+        drop(memory);
         Ok(Reply::Outcomes { seq, outcomes: merged(outcomes, refused) })
     }
 }

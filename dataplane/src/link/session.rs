@@ -14,7 +14,7 @@ use turnout_wire::{
 use super::{Caller, End, INTERFACE, feeds::Feeds, intake::Intake, publish};
 use crate::{
     engine::{MAX_LEASE, Selector, Subscribe, Subscription},
-    memory::Reservation,
+    memory::{Output, Reservation},
     switch::Switch,
 };
 
@@ -53,6 +53,7 @@ pub struct Session<'a> {
     caller: Caller,
     reader: &'a mut FrameReader,
     writer: &'a mut FrameWriter,
+    output: &'a mut Output,
     intake: Intake,
     feeds: Feeds,
     welcome: Option<Welcome>,
@@ -65,13 +66,19 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(switch: &'a Switch, caller: Caller, connection: &'a mut Connection) -> Self {
+    pub fn new(
+        switch: &'a Switch,
+        caller: Caller,
+        connection: &'a mut Connection,
+        output: &'a mut Output,
+    ) -> Self {
         Self {
             switch,
             config: switch.watch_config(),
             caller,
             reader: &mut connection.reader,
             writer: &mut connection.writer,
+            output,
             intake: Intake::default(),
             feeds: Feeds::default(),
             welcome: None,
@@ -113,10 +120,10 @@ impl<'a> Session<'a> {
                     self.answer(answer.map_err(End::Unavailable)?)?;
                 }
                 (subscription, deliveries) = self.feeds.next(), if backlog < OUTPUT_FOR_DELIVERIES => match deliveries {
-                    Some(deliveries) => self.deliver(subscription, deliveries)?,
+                    Some((deliveries, _until_queued)) => self.deliver(subscription, deliveries)?,
                     None => self.lose(subscription)?,
                 },
-                flushed = self.writer.flush(), if !self.writer.is_flushed() => flushed?,
+                flushed = self.output.flush(self.writer), if !self.writer.is_flushed() => flushed?,
                 Ok(()) = self.config.changed() => self.follow_config()?,
                 () = heartbeat.tick() => {
                     // While we do not read, only reading our output can show that the client is alive.
@@ -167,11 +174,8 @@ impl<'a> Session<'a> {
             Request::Publish(_) | Request::Subscribe { .. } if self.draining => {}
             Request::Publish(batch) => {
                 let Load { messages, parts, .. } = Load::of_all(&batch.messages);
-                let answer = publish::submit(self.switch, &self.caller, batch);
-                self.expect(
-                    messages + parts,
-                    answer.map(|answer| answer.map(Answer::Reply)).inspect(|_| drop(reservation)),
-                );
+                let answer = publish::submit(self.switch, &self.caller, batch, reservation);
+                self.expect(messages + parts, answer.map(|answer| answer.map(Answer::Reply)));
             }
             Request::Subscribe { subscription, .. } if self.feeds.contains(subscription) => {
                 return Err(End::Refused(Fault::new(
@@ -231,6 +235,7 @@ impl<'a> Session<'a> {
         for (deliveries, _) in Load::split(deliveries, Load::of_delivery) {
             self.writer.queue(&Reply::Deliveries { subscription, deliveries });
         }
+        self.output.count(self.writer);
         Ok(())
     }
 
@@ -253,7 +258,7 @@ impl<'a> Session<'a> {
     fn finish(&mut self, subscription: Option<Subscription>, tell: Option<u32>) {
         self.expect(0, async move {
             let rest = match subscription {
-                Some(subscription) => subscription.try_finish().await,
+                Some(mut subscription) => subscription.try_finish().await,
                 None => Ok(Vec::new()),
             };
             Ok(Answer::Finished {

@@ -56,6 +56,7 @@ pub struct Metrics {
     pub egress: IntCounter,
     pub duplicates: IntCounter,
     pub retries: IntCounter,
+    pub stale_receipts: IntCounter,
     pub replayed: IntCounter,
     pub budget_deferred: IntCounter,
     pub attachments_removed: IntCounter,
@@ -115,7 +116,7 @@ impl Metrics {
         replicas.set(1);
         let evictions = from_zero(
             new.counters("evictions_total", "Entries given up because their bound was reached", &["what"]),
-            ["dead_letters", "producer_answers", "sender_windows"],
+            ["dead_letters", "producer_answers", "sender_windows", "stalled_receivers"],
         );
         Self {
             ingress: new.counter("messages_ingress_total", "Messages published, before any check"),
@@ -133,6 +134,10 @@ impl Metrics {
             truncated: new.counter("truncated_total", "Bodies that rendering shortened"),
             attachments_removed: new
                 .counter("attachments_removed_total", "Attachments removed from a message"),
+            stale_receipts: new.counter(
+                "stale_receipts_total",
+                "Receipts that settled nothing: used, ended or another client's",
+            ),
             retries: new.counter("retries_total", "Failed attempts that will be tried again"),
             retries_exhausted: new.counter("retries_exhausted_total", "Deliveries whose last attempt failed"),
             expired: new.counter("expired_total", "Deliveries whose TTL ran out"),
@@ -201,6 +206,11 @@ impl Metrics {
 
     pub fn count_refused_request(&self, interface: &'static str, reason: Code) {
         self.refused_requests.with_label_values(&[interface, reason.as_str()]).inc();
+    }
+
+    pub fn count_stalled(&self, peer: impl std::fmt::Display) {
+        self.evicted("stalled_receivers").inc();
+        tracing::warn!(%peer, "cut a receiver that read nothing while the switch was short of memory");
     }
 
     pub fn count_refused_publish(&self, reason: Code) {

@@ -23,6 +23,8 @@ pub async fn gather(switch: &Switch) -> Vec<MetricFamily> {
     switch.plugins.describe(&now);
     now.gauge("ingress_buffer_bytes", "Memory reserved for what is being received")
         .set(switch.memory.reserved() as i64);
+    now.gauge("egress_buffer_bytes", "Memory that holds what waits to be sent")
+        .set(switch.engine.unsent.total() as i64);
     now.gauge("config_problems", "Resources that are invalid").set(switch.config().problems().len() as i64);
     [switch.metrics.family.0.gather(), now.0.gather()].concat()
 }

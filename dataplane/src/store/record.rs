@@ -107,14 +107,20 @@ impl Run {
         self.locate(seq).map_or_else(Bytes::new, |record| self.data.slice_ref(record))
     }
 
-    fn locate(&self, seq: Seq) -> Option<&[u8]> {
-        let end_of = |index: usize| {
-            let at = self.data.len().checked_sub(index.checked_add(1)?.checked_mul(OFFSET_BYTES)?)?;
-            Some(u32::from_le_bytes(*self.data[at..].first_chunk()?) as usize)
-        };
+    /// Whether the records of `seqs` are under an eighth of it.
+    pub fn dwarfs(&self, seqs: &Range<Seq>) -> bool {
+        let ends = self.start_of(seqs.start).zip(self.start_of(seqs.end));
+        ends.is_some_and(|(start, end)| end.saturating_sub(start) < self.data.len() / 8)
+    }
+
+    fn start_of(&self, seq: Seq) -> Option<usize> {
         let index = usize::try_from(seq.checked_sub(self.first)?).ok()?;
-        let start = index.checked_sub(1).map_or(Some(0), end_of)?;
-        self.data.get(start..end_of(index)?)
+        let at = self.data.len().checked_sub(index.checked_mul(OFFSET_BYTES)?)?;
+        if index == 0 { Some(0) } else { Some(u32::from_le_bytes(*self.data[at..].first_chunk()?) as usize) }
+    }
+
+    fn locate(&self, seq: Seq) -> Option<&[u8]> {
+        self.data.get(self.start_of(seq)?..self.start_of(seq.checked_add(1)?)?)
     }
 
     /// The same run with only the records of `wanted`, which ascends.
@@ -131,6 +137,8 @@ impl Run {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     fn run_of(bodies: &[&'static str]) -> Run {
@@ -158,6 +166,29 @@ mod tests {
                 read.iter().zip(bodies).all(|(read, sent)| read.as_ref().is_none_or(|read| read == sent))
             );
             assert!((3..5).contains(&read.iter().flatten().count()), "bit {bit}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), ..ProptestConfig::default() })]
+
+        #[test]
+        fn what_is_stored_is_read_back(bodies in vec(vec(any::<u8>(), 0..300), 1..20), received: Millis, key in "\\PC{0,30}") {
+            let (mut run, source) = (RunBuilder::with_capacity(10, 0), "app:shop".parse().unwrap());
+            let messages = bodies.into_iter().map(|body| Message { key: key.as_str().into(), ..Message::new(body) });
+            let messages: Vec<_> = messages.inspect(|message| _ = run.push(received, &source, message)).collect();
+            let run = run.finish();
+            for (seq, message) in (10..).zip(messages) {
+                let expected = Record { received, source: source.clone(), message };
+                prop_assert_eq!(Record::decode(seq, &run.record(seq), None), Some(expected));
+            }
+        }
+
+        #[test]
+        fn noise_holds_no_record(data in vec(prop_oneof![Just(0), 0..40_u8, any::<u8>()], 0..200), seq in 0..70_u64) {
+            let run = Run { first: 10, data: data.into() };
+            prop_assert_eq!(body(&run, seq), None);
+            prop_assert_eq!(body(&run.retain(seq..seq + 3), seq), None);
         }
     }
 

@@ -191,3 +191,31 @@ impl Store {
         self.value("SELECT max(run) FROM segments WHERE run <= ?", [seq])
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), ..ProptestConfig::default() })]
+
+        #[test]
+        fn open_messages_are_read_back_only_whole_and_in_their_own_row(
+            run in 0..1_u64 << 48,
+            spans in vec((0..1024_u64, 1..64_u64, any::<Millis>()), 0..20),
+            bit: Index,
+        ) {
+            let spans = spans.into_iter().map(|(at, count, expires)| (run + at..run + at + count, expires));
+            let segment =
+                Segment { run, lane: 1, priority: Priority::Normal, queued: 5, open: spans.collect(), count: 1, bytes: 0 };
+            let mut sealed = segment.encode_open();
+            prop_assert_eq!(segment.decode_open(&sealed.clone().into()), Some(segment.open.clone()));
+            prop_assert_eq!(Segment { lane: 3, ..segment.clone() }.decode_open(&sealed.clone().into()), None);
+            let bit = bit.index(sealed.len() * 8);
+            sealed[bit / 8] ^= 1 << (bit % 8);
+            prop_assert_eq!(segment.decode_open(&sealed.into()), None);
+        }
+    }
+}

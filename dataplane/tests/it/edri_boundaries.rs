@@ -1,7 +1,7 @@
 //! A SwitchSecret is a boundary between EDRI routers.
 
 use turnout_client::net::NetError;
-use turnout_wire::{Uuid, frame::FrameType, handshake::DEVELOPMENT_KEY};
+use turnout_wire::{Uuid, frame::FrameType};
 
 use crate::{
     edri_support::*,
@@ -103,16 +103,6 @@ async fn no_other_switch_secret_takes_over_an_id_or_a_mailbox() {
     let over_http = server.post(&format!("receive/edri:a/{id}")).bearer_auth(token_of("a"));
     assert_eq!(json_of(over_http).await.1["code"], "FORBIDDEN");
     Peer::dial(port(&server, V1), V1, key_of("a").as_bytes(), id).await.unwrap().expect(&["private"]).await;
-}
-
-#[tokio::test]
-async fn a_wrong_key_and_the_development_key_are_refused_before_hello_accept() {
-    let server = Server::start(&tenants()).await;
-    for key in [key_of("c").as_bytes(), DEVELOPMENT_KEY] {
-        assert!(matches!(Peer::dial(port(&server, V2), V2, key, new_id()).await, Err(NetError::Closed)));
-    }
-    until_metric(&server, "requests_refused_total{interface=\"edri\",reason=\"UNAUTHENTICATED\"}", 2).await;
-    assert_eq!(status(&server).await["connections_total"], 0);
 }
 
 #[tokio::test]

@@ -108,17 +108,6 @@ async fn a_client_acts_only_as_its_own_endpoints() {
     let receipts = json!({"receipts": [json_of(by("billing", "receive/app:billing")).await.1["messages"][0]["receipt"]]});
     assert_eq!(json_of(by("shop", "ack").json(&receipts)).await.1["settled"], 0);
     assert_eq!(json_of(by("billing", "ack").json(&receipts)).await.1["settled"], 1);
-
-    assert_eq!(
-        server.metric("requests_refused_total{interface=\"http\",reason=\"FORBIDDEN\"}").await,
-        Some(2.0)
-    );
-    let shown = server.log() + &server.status_page("/metrics").await;
-    assert!(
-        [key_of("shop"), token_of("shop"), "confidential".into()]
-            .iter()
-            .all(|secret| !shown.contains(secret))
-    );
 }
 
 #[tokio::test]

@@ -90,7 +90,24 @@ impl fmt::Debug for Address {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_text_is_refused_or_is_its_two_halves(text in "(?s).{0,8}:?[a:/*\n\u{85}é]{0,4}") {
+            let has_halves = text.find(':').is_some_and(|colon| colon > 0 && colon + 1 < text.len());
+            let parsed = text.parse::<Address>();
+            prop_assert_eq!(parsed.is_ok(), has_halves && !text.contains(char::is_control));
+            if let Ok(address) = parsed {
+                prop_assert_eq!(address.as_str(), text);
+                prop_assert_eq!(Address::new(address.protocol(), address.endpoint()), Ok(address));
+            }
+        }
+    }
 
     #[test]
     fn only_the_first_colon_separates() {

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tempfile::TempDir;
-use tokio::sync::{broadcast, mpsc, oneshot};
+use tokio::sync::{broadcast, oneshot};
 use turnout_model::Capabilities;
 use turnout_wire::{Attachment, Bytes, Credit, Delivery, Message, Outcome, Settlement};
 
@@ -14,7 +14,7 @@ use super::{
     rig::*,
 };
 use crate::{
-    engine::{Command, Publish, Selector, Subscribe, core::Core},
+    engine::{Command, Publish, Selector, Sink, Subscribe, core::Core},
     metrics::Metrics,
     store::{DataDir, Millis, Result},
 };
@@ -120,9 +120,9 @@ impl Machine {
             capabilities: Capabilities::default(),
             credit,
         };
-        let (sink, mut given) = mpsc::unbounded_channel();
-        core.turn(self.now, [Command::Subscribe(0, subscribe, sink.into()), Command::Finish(0)])?;
-        let given: Vec<Delivery> = given.try_recv().unwrap_or_default();
+        let (sink, mut given) = Sink::channel(&Default::default());
+        core.turn(self.now, [Command::Subscribe(0, subscribe, sink), Command::Finish(0)])?;
+        let given: Vec<Delivery> = given.try_recv().map(|handover| handover.deliveries).unwrap_or_default();
         let mut settled = Vec::new();
         for Delivery { message: got, .. } in &given {
             let (number, sent) = (got.key.parse().unwrap(), message(got.key.parse().unwrap()));

@@ -8,7 +8,10 @@ use turnout_model::{Capabilities, Config, compile, load};
 use turnout_wire::{Code, Credit, Delivery, Message, Outcome, Priority, Settlement};
 
 use crate::{
-    engine::{Command, Cursor, Entry, Filter, Publish, Selector, State, Subscribe, core::Core},
+    engine::{
+        Command, Cursor, Entry, Filter, Publish, Selector, Sink, State, Subscribe, core::Core, sink::Handover,
+    },
+    memory::Unsent,
     metrics::Metrics,
     store::{DataDir, Millis},
 };
@@ -70,12 +73,14 @@ pub fn refusal(outcome: &Outcome) -> Option<Code> {
 
 pub struct Receiver {
     pub id: u64,
-    deliveries: mpsc::UnboundedReceiver<Vec<Delivery>>,
+    deliveries: mpsc::UnboundedReceiver<Handover>,
 }
 
 impl Receiver {
     pub fn drain(&mut self) -> Vec<Delivery> {
-        std::iter::from_fn(|| self.deliveries.try_recv().ok()).flatten().collect()
+        std::iter::from_fn(|| self.deliveries.try_recv().ok())
+            .flat_map(|handover| handover.deliveries)
+            .collect()
     }
 }
 
@@ -84,6 +89,7 @@ pub struct Rig {
     config: Option<Arc<Config>>,
     pub now: Millis,
     pub metrics: Arc<Metrics>,
+    pub unsent: Unsent,
     receivers: u64,
     lock: DataDir,
     pub dir: TempDir,
@@ -93,8 +99,16 @@ impl Rig {
     pub fn new(manifests: &str) -> Self {
         let dir = TempDir::new().unwrap();
         let (lock, metrics) = (DataDir::lock(dir.path()).unwrap(), Arc::new(Metrics::new()));
-        let mut rig =
-            Self { core: None, config: None, now: 1_800_000_000_000, metrics, receivers: 0, lock, dir };
+        let mut rig = Self {
+            core: None,
+            config: None,
+            now: 1_800_000_000_000,
+            metrics,
+            unsent: Unsent::default(),
+            receivers: 0,
+            lock,
+            dir,
+        };
         rig.crash();
         rig.configure(manifests);
         assert_eq!(rig.core().desk.config.problems(), []);
@@ -180,12 +194,12 @@ impl Rig {
         let selector =
             selector.parse().map_or_else(|_| Selector::Protocol(selector.into()), Selector::Destination);
         let (credit, capabilities) = (Credit { messages, bytes: u64::MAX }, Capabilities::default());
-        let (sink, deliveries) = mpsc::unbounded_channel();
+        let (sink, deliveries) = Sink::channel(&self.unsent);
         self.receivers += 1;
         self.send(Command::Subscribe(
             self.receivers,
             Subscribe { selector, owner: "client".into(), lease, capabilities, credit },
-            sink.into(),
+            sink,
         ));
         Receiver { id: self.receivers, deliveries }
     }

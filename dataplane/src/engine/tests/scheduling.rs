@@ -187,3 +187,45 @@ fn the_clock_going_back_strands_no_retry_or_lease() {
     rig.advance(30 * SECOND);
     assert_eq!(bodies(&receiver.drain()), ["retried", "leased"]);
 }
+
+#[test]
+fn the_clock_going_forward_brings_on_retries_and_leases_and_ends_the_rest_visibly() {
+    let mut rig = Rig::new(&(plain("") + &route("brief", "app:brief", "app:out", "ttl: 1h")));
+    rig.publish_all("app:in", [text("retried"), text("leased")]);
+    let mut receiver = rig.subscribe("app:out", 2, Some(Duration::from_secs(30)));
+    rig.settle(&receiver.drain()[..1], failed("busy"));
+    rig.publish("app:brief", text("expired"));
+    rig.jump(23 * HOUR);
+    assert_eq!(bodies(&rig.consume("app:out")), ["retried", "leased"]);
+    assert_eq!((rig.reasons(), rig.depth()), (vec![Code::TtlExpired], 0));
+}
+
+#[test]
+fn a_retry_made_while_the_clock_was_ahead_comes_due_once_it_is_put_right() {
+    let mut rig = Rig::new(&plain(""));
+    rig.jump(365 * 24 * HOUR);
+    rig.publish("app:in", text("retried"));
+    let taken = rig.take("app:out", 1);
+    rig.settle(&taken, failed("busy"));
+    rig.jump(-365 * 24 * HOUR);
+    rig.advance(30 * SECOND);
+    assert_eq!(bodies(&rig.consume("app:out")), ["retried"]);
+}
+
+#[test]
+fn while_memory_is_short_large_messages_wait_and_small_ones_go_to_those_that_keep_up() {
+    let mut rig = Rig::new(&(plain("") + &route("large", "app:big", "app:roomy", "")));
+    let [mut stalled, mut healthy, mut roomy] =
+        ["app:out", "app:out", "app:roomy"].map(|destination| rig.subscribe(destination, 100, None));
+    let others = [rig.unsent.charge(50 << 20), rig.unsent.charge(50 << 20)];
+    rig.publish("app:big", Message::new(vec![0; 1 << 20]));
+    let mut taken = 0;
+    for _ in 0..10 {
+        rig.publish("app:in", Message::new(vec![0; 100_000]));
+        taken += healthy.drain().len();
+    }
+    assert_eq!((stalled.drain().len(), taken, roomy.drain().len()), (1, 9, 0));
+    drop(others);
+    rig.advance(SECOND);
+    assert_eq!((roomy.drain().len(), rig.unsent.total()), (1, 0));
+}

@@ -144,7 +144,11 @@ impl Courier {
                     for delivery in deliveries {
                         let (sender, bytes) = (self.sender.clone(), delivery.message.size() as u64);
                         self.bytes_in_flight += bytes;
-                        self.requests.spawn(async move { (bytes, sender.send(delivery).await) });
+                        let charge = switch.engine.unsent.charge(delivery.message.size());
+                        self.requests.spawn(async move {
+                            let _unsent = charge;
+                            (bytes, sender.send(delivery).await)
+                        });
                     }
                 }
             }

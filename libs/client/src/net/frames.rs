@@ -147,6 +147,11 @@ impl FrameWriter {
         Ok(())
     }
 
+    /// Frees what is queued. A frame may have been cut short, so the connection can only be closed.
+    pub fn discard(&mut self) {
+        self.unsent = BytesMut::new();
+    }
+
     /// Flushes, then closes this direction only.
     pub async fn shutdown(&mut self) -> Result<(), NetError> {
         self.flush().await?;
