@@ -244,3 +244,19 @@ def test_the_verified_workload_passes_over_the_link_protocol(store):
     turnout(a, "bench", "--count", "5000")
     assert store.total("messages_egress_total") == 5000
     assert b.metric('route_queue_depth{route="bench"}') == 0
+
+
+def test_a_webhook_gets_its_backlog_when_it_returns_within_the_budget(store, receiver):
+    hooks = receiver.transport() | {"budget": {"messagesPerMinute": 3}}
+    a, b = store.start(route(to="hooks:sink"), transports=[hooks])
+    receiver.stop()
+    publish(a, "while away")
+    receiver.start()
+    receiver.await_requests(1)
+    for number in range(10):
+        publish(b, str(number))
+    eventually("the budget to be spent", lambda: store.total("budget_deferred_total") >= len(store.switches))
+    publish(a, "help", priority="emergency")
+    eventually("the emergency", lambda: "help" in receiver.bodies())
+    assert len(receiver.requests) <= 3 * len(store.switches) + 1
+    assert receiver.bodies()[0] == "while away"
