@@ -187,9 +187,12 @@ impl Replica {
     async fn take_turn(
         &mut self,
         mut fed: Option<async_nats::Message>,
-        commands: Vec<Command>,
+        mut commands: Vec<Command>,
         overdue: bool,
     ) -> Result<i64> {
+        // These must outlast a failure of this turn.
+        let is_note = |command: &mut Command| matches!(command, Command::Configure(..) | Command::Share(..));
+        commands.extract_if(.., is_note).for_each(|command| self.note(command));
         for _ in 0..COMMANDS_PER_TURN {
             let Some(message) = fed.take().or_else(|| self.follower.feed.next().now_or_never().flatten())
             else {
