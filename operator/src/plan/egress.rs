@@ -231,6 +231,18 @@ mod tests {
     }
 
     #[test]
+    fn nats_is_reached_at_its_pods_or_on_its_default_port() {
+        let spec =
+            serde_json::from_value(json!({"urls": ["nats://broker.infra:80", "tls://192.0.2.7"]})).unwrap();
+        let rules = nats_rules(&spec, "shop", "cluster.local", &services());
+        assert_eq!(rules[0]["to"][0]["podSelector"]["matchLabels"]["app"], "broker");
+        assert_eq!(
+            rules[1],
+            json!({"to": [{"ipBlock": {"cidr": "192.0.2.7/32"}}], "ports": [tcp(json!(4222))]})
+        );
+    }
+
+    #[test]
     fn every_spelling_of_a_service_gives_its_pods() {
         for host in
             ["broker.infra", "broker.infra.svc", "Broker.infra.svc.cluster.local.", "b-0.broker.infra.svc"]
