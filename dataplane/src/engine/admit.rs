@@ -124,8 +124,8 @@ impl Core {
                 tally.next_route();
             }
             let verdict = self.route(way, &door.publish.source, message);
-            let verdict =
-                verdict.if_room(|priority| self.room.admits(size, priority, self.lanes[way.lane].bytes));
+            let verdict = verdict
+                .if_room(|priority| self.room.admits(size, priority, self.lanes[way.lane].stored_bytes()));
             verdicts.push(self.within_quota(&mut tally, way, verdict));
         }
         Ok(())

@@ -11,6 +11,7 @@ use crate::store::{LaneId, Millis, Result, Retry, Segment, Seq, StoreError};
 const LOADED_SEGMENTS: usize = 32;
 /// Long enough for the other destinations of a run to finish with it, if they keep up.
 const COMPACT_AFTER: Millis = 2000;
+pub const PAUSE_WITHOUT_ROOM: Millis = 1000;
 
 /// Consecutive messages in one lane that are alike in all but content.
 #[derive(Debug, Clone)]
@@ -126,6 +127,18 @@ impl Core {
             .waiting
             .insert(span.seqs, Place { run, expires: span.expires });
         Ok(())
+    }
+
+    /// Puts back a span whose retry or dead letter there is no room for, and rests its lane.
+    pub fn postpone(&mut self, span: Span) -> Result<()> {
+        self.lanes[span.lane].paused_until = self.desk.now + PAUSE_WITHOUT_ROOM;
+        self.put_back(span)
+    }
+
+    /// About how much of its run a span takes. A retry has its copy already.
+    pub fn bytes_to_copy(&mut self, span: &Span) -> u64 {
+        let class = self.lanes[span.lane].class(span.priority);
+        span.run.and_then(|run| class.loaded.get(&run)).map_or(0, |segment| segment.share(span.len()))
     }
 
     /// Ends a span that was taken.

@@ -40,6 +40,7 @@ pub(super) struct Core {
     pub stamp: Stamp,
     pub dedup: Dedup,
     pub room: Room,
+    pub kept_since_commit: u64,
     pub open_run: Option<OpenRun>,
     pub lanes: Lanes,
     pub consumers: Consumers,
@@ -82,6 +83,7 @@ impl Core {
             stamp: Stamp::new(&secrets),
             dedup: Dedup::load(&store, &secrets, now)?,
             room: Room::default(),
+            kept_since_commit: 0,
             open_run: None,
             lanes: Lanes::load(&store, now)?,
             consumers: Consumers::default(),
@@ -283,6 +285,7 @@ impl Core {
             self.desk.metrics.commit_latency.observe(started.elapsed().as_secs_f64());
         }
         self.alarms.cancel(Alarm::Commit);
+        self.kept_since_commit = 0;
         self.answers.drain(..).for_each(|send| send());
         Ok(())
     }

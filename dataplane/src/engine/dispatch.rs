@@ -8,7 +8,7 @@ use turnout_wire::{Address, Bytes, Delivery, Fault, Priority, Text};
 use super::{
     EFFORT, WAIT_FOR_MEMORY, after,
     alarms::Alarm,
-    backlog::Span,
+    backlog::{PAUSE_WITHOUT_ROOM, Span},
     command::ConsumerId,
     consumers::Consumer,
     core::Core,
@@ -21,9 +21,6 @@ use crate::{
     memory::{SMALL_BYTES, Unsent},
     store::{LaneId, Millis, Record, Result, Retry, Seq},
 };
-
-/// Bounds how much one turn reads for one destination.
-const BYTES_PER_TURN: u64 = 4 << 20;
 
 type Rank = (Priority, Seq);
 
@@ -71,6 +68,11 @@ impl Core {
     /// What the lane would send now. If that is nothing until some time, it sets an alarm for then.
     fn head(&mut self, id: LaneId) -> Result<Option<Span>> {
         let Some(lane) = self.lanes.get(id).filter(|lane| lane.depth > lane.leased) else { return Ok(None) };
+        // A pause that ends later than any could is from before the clock went back.
+        if (1..=PAUSE_WITHOUT_ROOM).contains(&lane.paused_until.saturating_sub(self.desk.now)) {
+            self.alarms.no_later(Alarm::Wake(id), lane.paused_until);
+            return Ok(None);
+        }
         let target = match &lane.target {
             Ok(target) => target,
             Err(since) if self.desk.now >= since + HOLD_FOR_MISSING_ROUTE => {
@@ -170,8 +172,7 @@ impl Core {
                 desk::route_missing(&key)
             };
             self.take(&span)?;
-            self.bury(&span, &fault)?;
-            return Ok(span.len());
+            return self.bury(&span, &fault);
         };
         let budget = self.budget(&span);
         let slots = budget.as_ref().map_or(u64::MAX, |(_, left)| *left).min(self.lease_room(span.lane));
@@ -214,9 +215,9 @@ impl Core {
         if let Some(fault) = ended {
             let dead = span.split_front(1);
             self.take(&dead)?;
-            self.bury(&dead, &fault)?;
+            return Ok(super::effort(sent, bytes) + self.bury(&dead, &fault)?);
         }
-        Ok(sent.max(1).max(bytes * EFFORT / BYTES_PER_TURN))
+        Ok(super::effort(sent, bytes))
     }
 
     /// The delivery as the current config would have it, without its receipt; or why it ends here.

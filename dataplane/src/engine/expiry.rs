@@ -15,9 +15,8 @@ impl Core {
         let mut effort = 0;
         for span in waiting.collect::<Vec<_>>() {
             if span.expires <= self.desk.now && effort < EFFORT {
-                effort += span.len();
                 self.take(&span)?;
-                self.bury(&span, &expired(span.queued, span.expires))?;
+                effort += self.bury(&span, &expired(span.queued, span.expires))?;
             } else {
                 self.alarms.no_later(Alarm::Expire(id), span.expires);
             }
@@ -35,8 +34,7 @@ impl Core {
             }
             self.lanes.stored(retry.lane)?;
             let span = Span::retried(&retry);
-            self.bury(&span, &expired(span.queued, span.expires))?;
-            effort += 1;
+            effort += self.bury(&span, &expired(span.queued, span.expires))?;
         }
         while let Some((expires, segment)) = self.store.first_paged_to_expire()? {
             if expires > self.desk.now || effort >= EFFORT {
@@ -44,7 +42,7 @@ impl Core {
                 break;
             }
             self.lanes.stored(segment.lane)?;
-            effort += self.expire_paged(segment)?.max(1);
+            effort += self.expire_paged(segment)?;
         }
         Ok(())
     }
@@ -52,13 +50,13 @@ impl Core {
     fn expire_paged(&mut self, mut segment: Segment) -> Result<u64> {
         let due = segment.open.iter().filter(|(_, expires)| **expires <= self.desk.now);
         let due: Vec<_> = due.map(|(seqs, expires)| Span::fresh(&segment, seqs.clone(), *expires)).collect();
-        let (mut count, mut bytes) = (0, 0);
+        let (count, mut bytes) = (due.iter().map(Span::len).sum(), 0);
+        let has_room = self.room_to_keep(count, segment.share(count))?;
         for span in due {
-            self.write_letters(&span, &expired(span.queued, span.expires))?;
-            count += span.len();
+            self.write_letters(&span, &expired(span.queued, span.expires), has_room)?;
             bytes += segment.close(span.seqs);
         }
         self.shrink_paged(&segment, count, bytes)?;
-        Ok(count)
+        Ok(super::effort(count, bytes))
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 use turnout_wire::{Address, Bytes, Message, Priority};
 
-use super::{admit::Door, core::Core, desk::Verdict, history::About};
+use super::{admit::Door, core::Core, desk::Verdict, history::About, room::EXCEPTION_BYTES};
 use crate::store::{Detached, LaneId, Letter, Millis, Result, RunBuilder, Segment, Seq};
 
 const RUN_BYTES: usize = 256 * 1024;
@@ -80,11 +80,20 @@ impl Core {
         }
         if let Some(record) = to_keep {
             self.keep(seq, &record)?;
-            self.room.spend(size as u64);
             for (way, verdict) in door.ways.iter().zip(verdicts) {
                 if let Verdict::Dead { priority, fault } = verdict {
+                    self.room.spend(bytes + EXCEPTION_BYTES);
                     let (lane, priority, fault) = (way.lane, *priority, fault.clone());
-                    self.add_letter(Letter { id: 0, lane, seq, priority, attempts: 0, fault, ended: now })?;
+                    self.add_letter(Letter {
+                        id: 0,
+                        lane,
+                        seq,
+                        priority,
+                        attempts: 0,
+                        fault,
+                        ended: now,
+                        bytes: bytes + EXCEPTION_BYTES,
+                    })?;
                 }
             }
         }

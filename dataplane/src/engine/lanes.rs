@@ -45,11 +45,19 @@ pub(super) struct Lane {
     pub leased: u64,
     pub bytes: u64,
     pub letters: BTreeMap<Code, u64>,
+    pub letter_bytes: u64,
+    /// Set while there is no room to record how its next delivery ends.
+    pub paused_until: Millis,
 }
 
 impl Lane {
     pub fn class(&mut self, priority: Priority) -> &mut Class {
         &mut self.classes[priority as usize]
+    }
+
+    /// What counts against it when the volume fills.
+    pub fn stored_bytes(&self) -> u64 {
+        self.bytes + self.letter_bytes
     }
 
     pub fn retrying(&self) -> u64 {
@@ -86,8 +94,10 @@ impl Lanes {
             lanes.stored(total.lane)?.class(total.priority).retries = total.count;
             lanes.add(total.lane, total.count, total.bytes);
         }
-        for (lane, reason, count) in store.letter_totals()? {
-            lanes.stored(lane)?.letters.insert(reason, count);
+        for (lane, reason, count, bytes) in store.letter_totals()? {
+            let lane = lanes.stored(lane)?;
+            lane.letters.insert(reason, count);
+            lane.letter_bytes += bytes;
         }
         Ok(lanes)
     }
@@ -96,7 +106,21 @@ impl Lanes {
         let (route, key) = (self.routes.entry(key.route.clone()).or_default().clone(), Arc::new(key));
         self.by_key.insert(key.clone(), id);
         let (classes, letters) = Default::default();
-        self.by_id.insert(id, Lane { key, target, route, classes, depth: 0, leased: 0, bytes: 0, letters });
+        self.by_id.insert(
+            id,
+            Lane {
+                key,
+                target,
+                route,
+                classes,
+                depth: 0,
+                leased: 0,
+                bytes: 0,
+                letters,
+                letter_bytes: 0,
+                paused_until: Millis::MIN,
+            },
+        );
         self.next_id = self.next_id.max(id + 1);
     }
 

@@ -7,19 +7,36 @@ use super::{
     backlog::Span,
     core::Core,
     desk::{self, Outlet, Tally},
+    effort,
+    lanes::Lane,
+    room::EXCEPTION_BYTES,
 };
 use crate::store::{Letter, Record, Result, Retry, Seq, Summary};
 
 impl Core {
-    /// Ends a span that was taken, for this reason.
-    pub fn bury(&mut self, span: &Span, fault: &Fault) -> Result<()> {
-        self.write_letters(span, fault)?;
-        self.close(span)
+    /// Ends a span that was taken, for this reason, if there is room to. Returns the effort that took.
+    pub fn bury(&mut self, span: &Span, fault: &Fault) -> Result<u64> {
+        let bytes = self.bytes_to_copy(span);
+        let has_room = span.run.is_none() || self.room_to_keep(span.len(), bytes)?;
+        if has_room || fault.code == Code::TtlExpired {
+            self.write_letters(span, fault, has_room)?;
+            self.close(span)?;
+        } else {
+            self.postpone(span.clone())?;
+        }
+        Ok(effort(span.len(), bytes))
     }
 
-    pub fn write_letters(&mut self, span: &Span, fault: &Fault) -> Result<()> {
-        if desk::leaves_no_letter(&self.lanes[span.lane].key, fault.code) {
+    /// Expired entries are the first to be shed, so without room they are only counted.
+    pub fn write_letters(&mut self, span: &Span, fault: &Fault, has_room: bool) -> Result<()> {
+        let key = &self.lanes[span.lane].key;
+        if desk::leaves_no_letter(key, fault.code) {
             self.desk.metrics.mailbox_expired.inc_by(span.len());
+            return Ok(());
+        }
+        if !has_room {
+            span.seqs.clone().for_each(|_| self.desk.count_letter(key, fault));
+            self.desk.metrics.evicted("dead_letters").inc_by(span.len());
             return Ok(());
         }
         let Span { lane, priority, failed_attempts: attempts, .. } = *span;
@@ -33,6 +50,7 @@ impl Core {
                 attempts,
                 fault: fault.clone(),
                 ended: self.desk.now,
+                bytes: record.len() as u64 + EXCEPTION_BYTES,
             })?;
         }
         Ok(())
@@ -63,12 +81,14 @@ impl Core {
         let (lane, code) = (&mut self.lanes[letter.lane], letter.fault.code);
         self.desk.count_letter(&lane.key, &letter.fault);
         *lane.letters.entry(code).or_default() += 1;
+        lane.letter_bytes += letter.bytes;
         self.store.insert_letter(&letter)?;
         self.announce_deliveries(letter.lane, letter.seq..letter.seq + 1, State::ended_by(code).as_str())
     }
 
     pub fn delete_letter(&mut self, letter: &Letter) -> Result<()> {
-        let letters = &mut self.lanes.stored(letter.lane)?.letters;
+        let Lane { letters, letter_bytes, .. } = self.lanes.stored(letter.lane)?;
+        *letter_bytes = letter_bytes.saturating_sub(letter.bytes);
         match letters.get_mut(&letter.fault.code) {
             Some(count) if *count > 1 => *count -= 1,
             _ => drop(letters.remove(&letter.fault.code)),

@@ -57,6 +57,12 @@ pub const MAX_LEASE: Duration = Duration::from_hours(12);
 
 /// The most deliveries that one turn spends on one destination or one chore, so that none holds up the rest.
 pub const EFFORT: u64 = 1024;
+/// And the most bytes.
+const BYTES_PER_TURN: u64 = 4 << 20;
+
+fn effort(deliveries: u64, bytes: u64) -> u64 {
+    deliveries.max(bytes * EFFORT / BYTES_PER_TURN).max(1)
+}
 
 /// How soon a delivery that waits for memory is tried again.
 pub const WAIT_FOR_MEMORY: Millis = 10;

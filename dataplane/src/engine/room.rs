@@ -8,6 +8,8 @@ use crate::store::{Millis, Result, Space};
 
 const MEASURE_EVERY: Millis = 100;
 const SHED_ROUNDS: usize = 8;
+/// What a retry or a dead letter takes beside its message: two rows, and their index entries.
+pub const EXCEPTION_BYTES: u64 = 256;
 
 /// The last measurement, less what has been accepted since.
 #[derive(Default)]
@@ -27,9 +29,10 @@ impl Room {
         self.space.reserve()
     }
 
-    /// A message is written twice: to the log, then to the database.
+    /// A message is written twice: to the log, which cannot use the database's free pages, then to those.
     fn leaves(&self, size: u64, reserves: u64) -> bool {
-        self.space.free >= 2 * (self.accepted + size) + reserves * self.reserve()
+        let written = self.accepted + size;
+        self.space.free >= 2 * written + reserves * self.reserve() && self.space.free_for_log >= written
     }
 
     pub fn is_ample(&self, size: u64) -> bool {
@@ -51,6 +54,22 @@ impl Room {
 }
 
 impl Core {
+    /// Says whether `count` deliveries of `bytes` in all may be copied out of their run, and if so spends
+    /// the room. Nothing of the caller's may be half done, since this commits to keep the log short.
+    pub fn room_to_keep(&mut self, count: u64, bytes: u64) -> Result<bool> {
+        let size = bytes + count * EXCEPTION_BYTES;
+        if self.kept_since_commit > 0 && self.kept_since_commit + size > self.room.reserve() / 4 {
+            self.commit()?;
+        }
+        self.make_room(size)?;
+        let fits = self.room.leaves(size, 1);
+        if fits {
+            self.room.spend(size);
+            self.kept_since_commit += size;
+        }
+        Ok(fits)
+    }
+
     /// Brings `room` up to date for a message of `size` bytes, shedding what may go if it is short.
     pub fn make_room(&mut self, size: u64) -> Result<()> {
         let fresh = self.room.measured.is_some_and(|at| (at..at + MEASURE_EVERY).contains(&self.desk.now));
@@ -72,7 +91,7 @@ impl Core {
             letters.iter().try_for_each(|letter| self.delete_letter(letter))?;
             self.room.measured = None;
         }
-        self.room.largest_backlog = self.lanes.iter().map(|(_, lane)| lane.bytes).max().unwrap_or(0);
+        self.room.largest_backlog = self.lanes.iter().map(|(_, lane)| lane.stored_bytes()).max().unwrap_or(0);
         Ok(())
     }
 }

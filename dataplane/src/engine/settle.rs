@@ -22,7 +22,7 @@ impl Core {
             Settlement::Delivered => self.deliver(&span),
             Settlement::Released => self.put_back(span),
             Settlement::Rejected { detail } => {
-                self.bury(&attempted, &Fault::new(Code::DestinationRefused, clipped(detail)))
+                self.bury(&attempted, &Fault::new(Code::DestinationRefused, clipped(detail))).map(drop)
             }
             Settlement::Failed { detail, after } => self.fail(attempted, clipped(detail), Some(*after)),
         }
@@ -54,8 +54,12 @@ impl Core {
         let target = self.lanes[span.lane].target.as_deref().ok();
         let (due, updated) = match self.desk.next_attempt(target, span.failed_attempts, detail, at_least) {
             Ok(due) => (Some(due), self.desk.now),
-            Err(exhausted) => return self.bury(&span, &exhausted),
+            Err(exhausted) => return self.bury(&span, &exhausted).map(drop),
         };
+        let bytes = self.bytes_to_copy(&span);
+        if span.run.is_some() && !self.room_to_keep(span.len(), bytes)? {
+            return self.postpone(span);
+        }
         let Span { lane, priority, failed_attempts: attempts, queued, expires, .. } = span;
         for (seq, record) in self.records(&span)? {
             let (bytes, detail) = (record.len() as u64, detail.to_owned());

@@ -9,7 +9,6 @@ use super::{
 use crate::store::{Millis, Result};
 
 const UPKEEP_EVERY: Millis = 30_000;
-const COMPACT_BYTES_PER_TURN: u64 = 4 << 20;
 
 impl Core {
     /// Only a configured engine does upkeep, or it would delete by default settings what the user keeps longer.
@@ -46,7 +45,7 @@ impl Core {
         self.save()?;
         let mut effort = 0;
         while let Some(run) = self.thinned.pop_first() {
-            effort += 1 + self.store.compact_run(run)? * EFFORT / COMPACT_BYTES_PER_TURN;
+            effort += super::effort(1, self.store.compact_run(run)?);
             if effort >= EFFORT {
                 self.alarms.no_later(Alarm::Compact, self.desk.now + 1);
                 break;

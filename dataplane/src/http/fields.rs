@@ -37,8 +37,8 @@ pub fn is_reserved(name: &str) -> bool {
 /// All but the content type and the message's own headers, which each protocol carries in its own way.
 pub fn describe(delivery: &Delivery, config: &Config) -> Fields {
     let Delivery { source, route, attempt, message, .. } = delivery;
-    // A render block is there to keep the sender's identity from the destination.
-    let names_sender = config.route(route).is_some_and(|route| route.spec.render.is_none());
+    // Rendering has removed the sender, and outside the switch the source would say as much.
+    let names_source = config.route(route).is_some_and(|route| route.spec.render.is_none());
     let created_at = message.created_at.and_then(|nanos| Timestamp::from_nanosecond(nanos.into()).ok());
     let fields = [
         (KEY, message.id.map(|id| id.to_string())),
@@ -47,8 +47,8 @@ pub fn describe(delivery: &Delivery, config: &Config) -> Fields {
         (PRIORITY, (message.priority != Priority::Normal).then(|| message.priority.to_string())),
         (TTL, message.ttl.map(|ttl| format!("{}ms", ttl.as_millis().max(1)))),
         (CREATED_AT, created_at.map(|at| at.to_string())),
-        (SENDER, names_sender.then(|| message.sender.to_string())),
-        (SOURCE, names_sender.then(|| source.to_string())),
+        (SENDER, Some(message.sender.to_string())),
+        (SOURCE, names_source.then(|| source.to_string())),
         (ROUTE, Some(route.to_string())),
         (ATTEMPT, Some(attempt.to_string())),
     ];

@@ -3,12 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesOrdered};
+use rangemap::RangeSet;
 use tokio::{sync::watch, time::sleep};
 use turnout_client::net::{Connection, FrameReader, FrameWriter, Heartbeat};
 use turnout_model::{Capabilities, Config};
 use turnout_wire::{
     Address, Code, Delivery, Fault, Settlement, Text,
-    link::{Load, MAX_SUBSCRIPTIONS, Receipts, Reply, Request, Welcome},
+    link::{Load, MAX_SUBSCRIPTIONS, Peer, Receipts, Reply, Request, Welcome},
 };
 
 use super::{Caller, End, INTERFACE, feeds::Feeds, intake::Intake, publish};
@@ -30,6 +31,7 @@ const MAX_WORK: usize = 32 * 1024;
 const REQUEST_WORK: usize = 32;
 /// The engine does not answer credit or plain settlements. After this much of such work it is asked to.
 const UNANSWERED_WORK: usize = MAX_WORK / 4;
+const MAX_UNSETTLED_RANGES: usize = 4096;
 /// How long a stopping switch waits for receivers to settle what they hold.
 const SETTLING_TIME: Duration = Duration::from_secs(3);
 
@@ -60,8 +62,8 @@ pub struct Session<'a> {
     pending: FuturesOrdered<Pending>,
     pending_work: usize,
     unanswered_work: usize,
-    /// Delivered and not settled since. It only decides how long a drain waits.
-    unsettled: usize,
+    /// Delivered and not settled since. The engine may have ended some of these leases.
+    unsettled: RangeSet<u64>,
     draining: bool,
 }
 
@@ -85,7 +87,7 @@ impl<'a> Session<'a> {
             pending: FuturesOrdered::new(),
             pending_work: 0,
             unanswered_work: 0,
-            unsettled: 0,
+            unsettled: RangeSet::new(),
             draining: false,
         }
     }
@@ -93,7 +95,20 @@ impl<'a> Session<'a> {
     /// When it returns, the engine takes back what the client had not settled.
     pub async fn run(mut self) -> End {
         let stopping = || End::Unavailable(Fault::new(Code::Unavailable, "the switch is stopping"));
-        self.serve().await.err().unwrap_or_else(stopping)
+        let end = self.serve().await.err().unwrap_or_else(stopping);
+        // The oldest may be what crashed the receiver, and must not come straight back for ever.
+        if let (End::Gone(_), Peer::Application, Some(oldest)) =
+            (&end, self.caller.peer, self.unsettled.first())
+        {
+            let detail = "the receiver disconnected while it held this delivery".to_owned();
+            let receipts = Vec::from_iter([oldest.start..oldest.start + 1]);
+            self.switch.engine.settle(
+                self.owner(),
+                receipts,
+                Settlement::Failed { detail, after: Duration::ZERO },
+            );
+        }
+        end
     }
 
     /// Returns `Ok` once it has drained.
@@ -103,7 +118,7 @@ impl<'a> Session<'a> {
         let mut stopping = std::pin::pin!(switch.stopping.cancelled());
         let mut settling = std::pin::pin!(async { sleep(SETTLING_TIME).await });
         self.follow_config()?;
-        while !(self.draining && self.pending.is_empty() && self.unsettled == 0) {
+        while !(self.draining && self.pending.is_empty() && self.unsettled.is_empty()) {
             let (backlog, engine_is_behind) = (self.writer.backlog(), self.pending_work >= MAX_WORK);
             let client_is_behind = backlog >= OUTPUT_FOR_REQUESTS;
             tokio::select! {
@@ -140,7 +155,7 @@ impl<'a> Session<'a> {
                     self.draining = true;
                     self.feeds.remove_all().into_iter().for_each(|subscription| self.finish(Some(subscription), None));
                 }
-                () = &mut settling, if self.draining && self.unsettled > 0 => self.unsettled = 0,
+                () = &mut settling, if self.draining && !self.unsettled.is_empty() => self.unsettled.clear(),
             }
         }
         Ok(())
@@ -231,7 +246,14 @@ impl<'a> Session<'a> {
         if self.config.has_changed().unwrap_or(false) {
             self.follow_config()?;
         }
-        self.unsettled += deliveries.len();
+        for run in deliveries.chunk_by(|a, b| a.receipt + 1 == b.receipt) {
+            self.unsettled.insert(run[0].receipt..run[0].receipt + run.len() as u64);
+        }
+        while self.unsettled.len() > MAX_UNSETTLED_RANGES
+            && let Some(oldest) = self.unsettled.first().cloned()
+        {
+            self.unsettled.remove(oldest);
+        }
         for (deliveries, _) in Load::split(deliveries, Load::of_delivery) {
             self.writer.queue(&Reply::Deliveries { subscription, deliveries });
         }
@@ -240,7 +262,7 @@ impl<'a> Session<'a> {
     }
 
     fn settle(&mut self, receipts: &Receipts, settlement: Settlement, confirm: Option<u64>) {
-        self.unsettled = self.unsettled.saturating_sub(receipts.len());
+        receipts.ranges().filter(|range| !range.is_empty()).for_each(|range| self.unsettled.remove(range));
         let (ranges, work) = (receipts.ranges().collect(), receipts.ranges().count());
         if let Some(confirm) = confirm {
             let settled = self.switch.engine.settle_durably(self.owner(), ranges, settlement);

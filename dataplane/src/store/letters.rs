@@ -19,6 +19,9 @@ pub struct Letter {
     pub attempts: u32,
     pub fault: Fault,
     pub ended: Millis,
+    /// About what it takes in SQLite, with the copy of its message.
+    #[serde(skip)]
+    pub bytes: u64,
 }
 
 impl Letter {
@@ -35,8 +38,9 @@ impl Letter {
             attempts: row.get(4)?,
             fault: Fault { code: parsed(row, 5)?, message: row.get(6)? },
             ended: row.get(7)?,
+            bytes: row.get(8)?,
         };
-        verify(row, 8, letter.checksum()).map(|()| letter)
+        verify(row, 9, letter.checksum()).map(|()| letter)
     }
 }
 
@@ -87,7 +91,7 @@ impl Store {
 
     /// The message must have been kept.
     pub fn insert_letter(&self, letter: &Letter) -> Result<()> {
-        let Letter { lane, seq, priority, attempts, fault, ended, .. } = letter;
+        let Letter { lane, seq, priority, attempts, fault, ended, bytes, .. } = letter;
         let values = params![
             lane,
             seq,
@@ -96,9 +100,10 @@ impl Store {
             fault.code.as_str(),
             fault.message,
             ended,
+            bytes,
             letter.checksum()
         ];
-        self.write("INSERT INTO letters VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", values).map(drop)
+        self.write("INSERT INTO letters VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values).map(drop)
     }
 
     pub fn delete_letter(&mut self, letter: &Letter) -> Result<()> {
@@ -145,8 +150,9 @@ impl Store {
         self.rows(sql, [limit], Letter::read)
     }
 
-    pub fn letter_totals(&self) -> Result<Vec<(LaneId, Code, u64)>> {
-        let sql = "SELECT lane, reason, count(*) FROM letters GROUP BY lane, reason";
-        self.rows(sql, [], |row: &Row| Ok((row.get(0)?, parsed(row, 1)?, row.get(2)?)))
+    /// The count and the bytes of each lane and reason.
+    pub fn letter_totals(&self) -> Result<Vec<(LaneId, Code, u64, u64)>> {
+        let sql = "SELECT lane, reason, count(*), sum(bytes) FROM letters GROUP BY lane, reason";
+        self.rows(sql, [], |row: &Row| Ok((row.get(0)?, parsed(row, 1)?, row.get(2)?, row.get(3)?)))
     }
 }

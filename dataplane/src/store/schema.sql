@@ -42,7 +42,7 @@ CREATE INDEX retries_failed ON retries (lane, seq) WHERE attempts > 0;
 CREATE TABLE letters (
     id INTEGER PRIMARY KEY AUTOINCREMENT, lane INTEGER NOT NULL, seq INTEGER NOT NULL,
     rank INTEGER NOT NULL, attempts INTEGER NOT NULL, reason TEXT NOT NULL, detail TEXT NOT NULL,
-    ended INTEGER NOT NULL, checksum INTEGER NOT NULL
+    ended INTEGER NOT NULL, bytes INTEGER NOT NULL, checksum INTEGER NOT NULL
 ) STRICT;
 CREATE INDEX letters_by_message ON letters (seq);
 CREATE INDEX letters_to_shed ON letters (id) WHERE reason IN ('QUEUE_FULL', 'TTL_EXPIRED');

@@ -65,11 +65,16 @@ impl Segment {
     /// Takes out open messages, and returns their share of the bytes.
     pub fn close(&mut self, seqs: Range<Seq>) -> u64 {
         let closed = (seqs.end - seqs.start).min(self.count);
-        let share = self.bytes.saturating_mul(closed).checked_div(self.count).unwrap_or(0);
+        let share = self.share(closed);
         self.open.remove(seqs);
         self.count -= closed;
         self.bytes -= share;
         share
+    }
+
+    /// About how many bytes `count` of its messages take.
+    pub fn share(&self, count: u64) -> u64 {
+        self.bytes.saturating_mul(count).checked_div(self.count).unwrap_or(0)
     }
 
     pub fn next_expiry(&self) -> Option<Millis> {

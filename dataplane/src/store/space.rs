@@ -21,6 +21,8 @@ pub struct Space {
     pub capacity: u64,
     /// What can still be stored, counting free pages inside the database.
     pub free: u64,
+    /// What is free on the volume itself.
+    pub free_for_log: u64,
     /// The database's size.
     pub size: u64,
 }
@@ -36,7 +38,7 @@ impl Space {
         let volume = rustix::fs::statvfs(path).map_err(|errno| failed(path)(errno.into()))?;
         let [capacity, free] =
             [volume.f_blocks, volume.f_bavail].map(|blocks| blocks.saturating_mul(volume.f_frsize));
-        Ok(Self { capacity, free, size: 0 })
+        Ok(Self { capacity, free, free_for_log: free, size: 0 })
     }
 }
 
@@ -79,6 +81,7 @@ impl Store {
         Ok(Space {
             capacity: volume.capacity.min(limit),
             free: on_volume.min(limit.saturating_sub(size.saturating_sub(spare))),
+            free_for_log: volume.free.saturating_sub(owed),
             size,
         })
     }

@@ -249,3 +249,27 @@ async fn a_raised_size_limit_reaches_an_open_connection() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_message_that_crashes_its_receiver_uses_up_its_attempts_and_spares_those_behind_it() {
+    let route = "sources: ['app:shop'], destinations: ['app:billing'], retry: {maxAttempts: 1}";
+    let server = Server::start(&manifest("Route", "orders", route)).await;
+    let client = connect(options(&server)).await;
+    for body in ["poison", "innocent"] {
+        publish(&client, Message::new(body)).await;
+    }
+    let options = options(&server);
+    // Its runtime ends with the deliveries in hand, so no goodbye is sent.
+    let crash = move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let _held = runtime.block_on(async {
+            let mut subscription = subscribe(&connect(options).await).await;
+            (next(&mut subscription).await, subscription)
+        });
+        drop(runtime);
+    };
+    tokio::task::spawn_blocking(crash).await.unwrap();
+    let rest = server.receive("app:billing?max=10&wait=1m").await;
+    assert_eq!((rest.len(), &rest[0]["body"], &rest[0]["attempt"]), (1, &"innocent".into(), &1.into()));
+    assert_eq!(server.metric("retries_exhausted_total").await, Some(1.0));
+}

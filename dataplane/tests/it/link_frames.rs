@@ -202,7 +202,8 @@ async fn stalled_handshakes_and_frames_are_cut_and_hold_up_nobody() {
 #[tokio::test]
 async fn a_receiver_that_does_not_read_leaves_the_backlog_to_others() {
     const COUNT: usize = 320;
-    let server = Server::start(&orders()).await;
+    let route = "sources: ['app:shop'], destinations: ['app:billing'], retry: {backoff: [1h]}";
+    let server = Server::start(&crate::support::manifest("Route", "orders", route)).await;
     let mut deaf = Raw::open(&server).await;
     deaf.send(&Request::Subscribe { subscription: 1, destination: billing(), lease: PATIENCE * 10 }).await;
     deaf.send(&Request::Credit { subscription: 1, credit: Credit { messages: u32::MAX, bytes: u64::MAX } })
@@ -218,5 +219,6 @@ async fn a_receiver_that_does_not_read_leaves_the_backlog_to_others() {
     drop(deaf);
     let open = r#"connections{interface="link"}"#;
     eventually("the close", async || server.metric(open).await.filter(|open| *open == 1.0)).await;
-    assert_eq!(drain(&client).await.len(), COUNT - left);
+    assert_eq!(drain(&client).await.len(), COUNT - left - 1);
+    assert_eq!(server.metric("retries_total").await, Some(1.0), "the oldest that it held has failed");
 }

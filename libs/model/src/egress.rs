@@ -167,11 +167,13 @@ impl Target {
             changes.tagged = true;
         }
         changes.truncated |= truncate_bytes(&mut text, limits.body_bytes);
-        if changes == Changes::default() && text == body {
+        if changes == Changes::default() && text == body && message.sender.is_empty() {
             return Ok(None);
         }
 
-        let mut rendered = Message { body: text.into(), attachments, ..message.clone() };
+        // An alias would hide nothing if the sender travelled beside it.
+        let mut rendered =
+            Message { body: text.into(), attachments, sender: Default::default(), ..message.clone() };
         rendered.headers.retain(|(name, _)| name != DROPPED_HEADER);
         // JSON with a tag before it, or its end cut off, is no longer JSON.
         if !rendered.content_type.is_empty() && !rendered.content_type.starts_with("text/") {

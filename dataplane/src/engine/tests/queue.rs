@@ -271,3 +271,12 @@ fn a_discard_is_announced() {
     rig.publish("app:nowhere", text("x"));
     assert_eq!(serde_json::to_value(events.try_recv().unwrap()).unwrap()["reason"], "NO_ROUTE");
 }
+
+#[test]
+fn a_rendered_delivery_does_not_name_its_sender() {
+    for render in ["render: {}", "render: {tag: none}"] {
+        let mut rig = Rig::new(&plain(render));
+        rig.publish("app:in", Message { sender: "+15555550142".into(), ..text("hello") });
+        assert!(!format!("{:?}", rig.consume("app:out")[0]).contains("5550142"));
+    }
+}

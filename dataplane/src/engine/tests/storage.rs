@@ -113,3 +113,51 @@ fn a_damaged_message_becomes_a_dead_letter_and_its_neighbours_flow() {
     assert_eq!(bodies(&rig.consume("app:out")), ["one", "three"]);
     assert_eq!(rig.reasons(), [Code::MessageDamaged]);
 }
+
+#[test]
+fn expiry_and_failures_never_take_the_room_that_is_kept_for_draining() {
+    let failing = route("failing", "app:other", "app:failing", "ttl: 1d");
+    let mut rig = Rig::new(&(plain("ttl: 1m") + &failing + &switch("storage: {size: 4Mi}")));
+    let flood = |rig: &mut Rig, source| {
+        let batches = (0..100).map(|_| rig.publish_all(source, vec![text("x"); 1000]));
+        batches.flatten().take_while(|outcome| refusal(outcome).is_none()).count() as u64
+    };
+    let is_safe = |rig: &mut Rig| {
+        let space = rig.admin(|core| core.snapshot()).space;
+        space.free >= space.reserve() / 2
+    };
+    assert!(flood(&mut rig, "app:in") > 20_000);
+    let queued = rig.depth();
+    rig.advance(MINUTE);
+    assert_eq!((rig.depth(), rig.metrics.expired.get(), is_safe(&mut rig)), (0, queued, true));
+
+    flood(&mut rig, "app:other");
+    let queued = rig.depth();
+    while let taken @ [_, ..] = rig.take("app:failing", 1000).as_slice() {
+        rig.settle(taken, failed("busy"));
+    }
+    assert_eq!((rig.depth(), is_safe(&mut rig)), (queued, true));
+    rig.advance(MINUTE);
+    assert_eq!(rig.consume("app:failing").len() as u64, queued);
+}
+
+#[test]
+fn large_messages_expire_in_small_commits() {
+    let mut rig = Rig::new(&(plain("ttl: 1m") + &switch("storage: {size: 128Mi}")));
+    (0..40).for_each(|_| drop(rig.publish("app:in", Message::new(vec![0; 1 << 20]))));
+    let commits = rig.metrics.commit_latency.get_sample_count();
+    rig.advance(2 * MINUTE);
+    assert_eq!(rig.reasons().len(), 40);
+    assert!(rig.metrics.commit_latency.get_sample_count() - commits >= 20);
+}
+
+#[test]
+fn one_routes_dead_letters_do_not_stop_the_others() {
+    let denial = manifest("Policy", "deny", "match: {routes: [denied]}, rules: {deny: true}");
+    let denied = route("denied", "app:flood", "app:nobody", "") + &denial;
+    let mut rig = Rig::new(&(plain("") + &denied + &switch("storage: {size: 16Mi}")));
+    fill(&mut rig, "app:flood", &block());
+    rig.crash();
+    assert!(fill(&mut rig, "app:flood", &block()) < 5, "a restart forgot whose letters they are");
+    assert_eq!(refusal(&rig.publish("app:in", block())), None);
+}

@@ -36,7 +36,7 @@ impl Ledger {
         self.news.push(News::Ended { id: self.id_of(seq), lane: key, fault: fault.clone() });
         let id = self.books.next_letter;
         self.books.next_letter += 1;
-        self.insert_letter(Letter { id, lane, seq, priority, attempts, fault, ended: self.now });
+        self.insert_letter(Letter { id, lane, seq, priority, attempts, fault, ended: self.now, bytes: 0 });
     }
 
     pub(super) fn insert_letter(&mut self, letter: Letter) {

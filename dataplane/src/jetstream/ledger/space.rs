@@ -55,7 +55,7 @@ impl Ledger {
     pub fn space(&self, size: u64) -> Space {
         let (capacity, live) = (size / 3, self.live_bytes());
         let free = capacity.saturating_sub(live).min((size - size / 8).saturating_sub(self.stream_bytes()));
-        Space { capacity, free, size: live }
+        Space { capacity, free, free_for_log: free, size: live }
     }
 
     pub fn outlook(&self, size: u64) -> Outlook {
