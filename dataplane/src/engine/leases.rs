@@ -89,7 +89,8 @@ impl Leases {
 
     pub fn take_handover(&mut self, handover: u64, alarms: &mut Alarms) -> Vec<Span> {
         let Some(Handover { owner, receipts, .. }) = self.handovers.get(&handover) else { return Vec::new() };
-        self.take(&[receipts.clone()], &owner.clone(), alarms)
+        let (receipts, owner) = (receipts.clone(), owner.clone());
+        self.take(&[receipts], &owner, alarms)
     }
 
     pub fn take_of_consumer(&mut self, consumer: ConsumerId, alarms: &mut Alarms) -> Vec<Span> {

@@ -101,7 +101,7 @@ impl<'a> Session<'a> {
             (&end, self.caller.peer, self.unsettled.first())
         {
             let detail = "the receiver disconnected while it held this delivery".to_owned();
-            let receipts = Vec::from_iter([oldest.start..oldest.start + 1]);
+            let receipts = Vec::from_iter(Some(oldest.start..oldest.start + 1));
             self.switch.engine.settle(
                 self.owner(),
                 receipts,

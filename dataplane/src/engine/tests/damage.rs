@@ -72,7 +72,7 @@ async fn drain(dir: &Path, database: &[u8]) -> anyhow::Result<(usize, bool)> {
                 arrived.insert(number);
                 engine.settle(
                     "a".into(),
-                    vec![delivery.receipt..delivery.receipt + 1],
+                    Vec::from_iter(Some(delivery.receipt..delivery.receipt + 1)),
                     Settlement::Delivered,
                 );
             }
