@@ -28,6 +28,7 @@ impl Server {
     pub fn start(site: &Site, name: &str, mut command: Command) -> Result<Self> {
         let log = site.path(&format!("{name}.log"));
         let output = File::create(&log)?;
+        command.env_remove("GLIBC_TUNABLES");
         let child = command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn();
         let child = child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
         Ok(Self { command, child, log })

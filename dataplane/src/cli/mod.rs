@@ -70,6 +70,7 @@ impl DataDirOption {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     start_logging(cli.log_format);
+    crate::memory::allocator::keep_batch_buffers();
     let mut runtime = match cli.command {
         // There is one in every pod, and each thread costs memory.
         Command::Sidecar(_) => tokio::runtime::Builder::new_current_thread(),

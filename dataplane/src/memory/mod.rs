@@ -3,6 +3,7 @@
 //! Inward, a peer's bytes are read under a [`Reservation`] and then decoded, and both count until the
 //! engine has committed them. Outward, deliveries count as [`Unsent`] from the store to the socket.
 
+pub mod allocator;
 mod tally;
 mod unsent;
 

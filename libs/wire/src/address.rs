@@ -32,6 +32,7 @@ impl Address {
         }
     }
 
+    #[inline]
     pub fn protocol(&self) -> &str {
         self.0.split_once(':').map_or("", |(protocol, _)| protocol)
     }
@@ -40,6 +41,7 @@ impl Address {
         self.0.split_once(':').map_or("", |(_, endpoint)| endpoint)
     }
 
+    #[inline]
     pub fn as_str(&self) -> &str {
         &self.0
     }

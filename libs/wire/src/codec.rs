@@ -59,10 +59,12 @@ impl<'a> Reader<'a> {
         Self { buffer, rest: part }
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.rest.is_empty()
     }
 
+    #[inline]
     pub fn finish(self) -> Result<(), DecodeError> {
         if self.is_empty() { Ok(()) } else { Err(DecodeError::Trailing(self.rest.len())) }
     }

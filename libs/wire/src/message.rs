@@ -33,6 +33,7 @@ impl Priority {
         Self::ALL.get(usize::from(rank)).copied()
     }
 
+    #[inline]
     pub fn as_str(self) -> &'static str {
         ["emergency", "high", "normal", "bulk", "background"][self as usize]
     }
@@ -110,10 +111,12 @@ impl Message {
     }
 
     /// The body and all attachments, in bytes.
+    #[inline]
     pub fn size(&self) -> usize {
         self.body.len() + self.attachments.iter().map(|attachment| attachment.data.len()).sum::<usize>()
     }
 
+    #[inline]
     pub fn metadata_size(&self) -> usize {
         let fields = self.key.len() + self.kind.len() + self.sender.len() + self.content_type.len();
         let headers: usize = self.headers.iter().map(|(name, value)| name.len() + value.len()).sum();
@@ -122,6 +125,7 @@ impl Message {
     }
 
     /// Refuses a message past the fixed limits, or larger than `max_size`.
+    #[inline]
     pub fn check(&self, max_size: usize) -> Result<(), Fault> {
         let measures = [
             (self.size(), max_size, "bytes of body and attachments"),

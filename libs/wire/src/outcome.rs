@@ -51,6 +51,7 @@ impl Outcome {
         Ok(outcomes)
     }
 
+    #[inline]
     fn successor(&self) -> Self {
         let mut next = self.clone();
         if let Self::Accepted { id, .. } | Self::Duplicate { id } = &mut next {
