@@ -47,6 +47,7 @@ class Switch:
         self.command = "serve"
         self.args = args
         self.env = env
+        self.data = directory / env.get("TURNOUT_DATA_DIR", "data")
         self.ports: dict[str, int] = {}
         self.process: subprocess.Popen[bytes] | None = None
         if isinstance(manifests, str):
@@ -82,6 +83,23 @@ class Switch:
     def crash_and_restart(self) -> None:
         self.stop(signal.SIGKILL)
         self.start()
+
+    @property
+    def pid(self) -> int:
+        assert self.process
+        return self.process.pid
+
+    def memory(self, field: str = "VmRSS") -> int:
+        """Resident bytes, or with `VmHWM` the most there have been."""
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition(f"{field}:")[2].split()[0]) * 1024
+
+    def cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def descriptors(self) -> int:
+        return len(os.listdir(f"/proc/{self.pid}/fd"))
 
     def log(self) -> str:
         """Of the latest run."""
