@@ -7,16 +7,6 @@ from kube import built_in, eventually, resource, route, run
 from watching import ready_routes
 
 
-def test_a_message_published_the_moment_a_route_turns_ready_is_routed(tenant):
-    token = tenant.token("shop")
-    with tenant.http() as http, ready_routes(tenant) as routes:
-        for n in range(100):
-            assert http.publish(f"app:shop/{n}", token) == 404
-            routes.create_and_await(route(f"fresh-{n}", f"app:shop/{n}", "app:billing/fresh"))
-            assert http.publish(f"app:shop/{n}", token, str(n)) == 202
-        assert http.drain("app:billing/fresh", tenant.token("billing")) == [str(n) for n in range(100)]
-
-
 def test_a_route_says_what_it_lacks(tenant):
     tenant.apply(
         route("lost", "app:shop/lost", "app:billing", switch="west"),
@@ -108,3 +98,14 @@ def test_a_switch_secret_that_cannot_be_served_stops_no_other(tenant):
     assert "everywhere" in tenant.await_reason("tsecret/cidr", "ApplyFailed")
     tenant.wait_ready("tsecret/fine", "tswitch/default")
     assert tenant.secret("taken-turnout") == {"mine": "precious"}
+
+
+# Last, because `kubectl wait` takes long over a hundred Routes.
+def test_a_message_published_the_moment_a_route_turns_ready_is_routed(tenant):
+    token = tenant.token("shop")
+    with tenant.http() as http, ready_routes(tenant) as routes:
+        for n in range(100):
+            assert http.publish(f"app:shop/{n}", token) == 404
+            routes.create_and_await(route(f"fresh-{n}", f"app:shop/{n}", "app:billing/fresh"))
+            assert http.publish(f"app:shop/{n}", token, str(n)) == 202
+        assert http.drain("app:billing/fresh", tenant.token("billing")) == [str(n) for n in range(100)]

@@ -20,6 +20,7 @@ use crate::{
 };
 
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
+const STARTING_RETRY: Duration = Duration::from_secs(2);
 const PUSH_TIMEOUT: Duration = Duration::from_secs(60);
 /// A pod moves to the new store by itself, and tells nobody.
 const WHILE_THE_STORE_CHANGES: Duration = Duration::from_secs(2);
@@ -124,6 +125,10 @@ impl Worker {
         if let Some(failure) = &failure {
             tracing::warn!(switch = %self.switch, "{failure}");
             report.outcome.failed = true;
+            // A new pod waits for this, and must not sit out a backoff that some other fault has run up.
+            if !serving {
+                report.again_in(STARTING_RETRY);
+            }
             let reason = if serving { "PushFailed" } else { Fault::PENDING };
             report.on(&self.switch).faults.push(Fault::new(reason, failure));
         }
