@@ -23,6 +23,16 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_HEAD_BYTES: usize = 64 * 1024;
 const MAX_HEADERS: usize = 100;
 
+#[derive(clap::Args)]
+pub struct Ports {
+    /// The port of the HTTP API
+    #[arg(long, env = "TURNOUT_HTTP_PORT", default_value_t = 8880, value_name = "PORT")]
+    pub http_port: u16,
+    /// The port of the link protocol
+    #[arg(long, env = "TURNOUT_LINK_PORT", default_value_t = 8900, value_name = "PORT")]
+    pub link_port: u16,
+}
+
 /// The usual soft limit of 1,024 would be the limit on connections.
 pub fn raise_descriptor_limit() {
     let limit = getrlimit(Resource::Nofile);

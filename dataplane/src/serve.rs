@@ -37,12 +37,8 @@ pub struct Options {
     /// The address to listen on. Without a certificate, HTTP and the link protocol stay on loopback
     #[arg(long, env = "TURNOUT_HOST", default_value = "127.0.0.1", value_name = "IP")]
     host: IpAddr,
-    /// The port of the HTTP API
-    #[arg(long, env = "TURNOUT_HTTP_PORT", default_value_t = 8880, value_name = "PORT")]
-    http_port: u16,
-    /// The port of the link protocol
-    #[arg(long, env = "TURNOUT_LINK_PORT", default_value_t = 8900, value_name = "PORT")]
-    link_port: u16,
+    #[command(flatten)]
+    ports: listen::Ports,
     /// The port of /status, /metrics, /healthz and /readyz [default: 8898]
     #[arg(long, env = "TURNOUT_STATUS_PORT", value_name = "PORT")]
     status_port: Option<u16>,
@@ -129,10 +125,10 @@ async fn start(
     {
         edri::listen(&routers, listener, false, edri.edri_version);
     }
-    if let Some(listener) = environment.bind_extra("http", (secure_host, options.http_port).into())? {
+    if let Some(listener) = environment.bind_extra("http", (secure_host, options.ports.http_port).into())? {
         http::start(switch, listener);
     }
-    if let Some(listener) = environment.bind_extra("link", (secure_host, options.link_port).into())? {
+    if let Some(listener) = environment.bind_extra("link", (secure_host, options.ports.link_port).into())? {
         link::start(switch, listener, Some(routers));
     }
     admin::start(switch, &options.data_dir.path()?).await?;

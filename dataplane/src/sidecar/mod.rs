@@ -53,12 +53,8 @@ pub struct Options {
     /// The loopback address to listen on
     #[arg(long, env = "TURNOUT_HOST", default_value = "127.0.0.1", value_name = "IP")]
     host: IpAddr,
-    /// The port of the HTTP API
-    #[arg(long, env = "TURNOUT_HTTP_PORT", default_value_t = 8880, value_name = "PORT")]
-    http_port: u16,
-    /// The port of the link protocol
-    #[arg(long, env = "TURNOUT_LINK_PORT", default_value_t = 8900, value_name = "PORT")]
-    link_port: u16,
+    #[command(flatten)]
+    ports: listen::Ports,
     /// The port of /metrics, /healthz and /readyz
     #[arg(long, env = "TURNOUT_STATUS_PORT", default_value_t = 8898, value_name = "PORT")]
     status_port: u16,
@@ -134,7 +130,7 @@ async fn start(
     upstream: &Arc<Upstream>,
     outbox: Option<&Outbox>,
 ) -> anyhow::Result<()> {
-    let link_port = listen::bind("link", (options.host, options.link_port).into())?;
+    let link_port = listen::bind("link", (options.host, options.ports.link_port).into())?;
     let (own, server) = (link_port.local_addr()?, upstream.options().borrow().server.clone());
     ensure!(
         server != own.to_string()
@@ -142,7 +138,7 @@ async fn start(
         "--server {server} is this sidecar's own link port: give the switch's, or change --link-port"
     );
     follow_limits(front, upstream).await?;
-    let http_port = listen::bind("http", (options.host, options.http_port).into())?;
+    let http_port = listen::bind("http", (options.host, options.ports.http_port).into())?;
     for listener in with_ipv6("link-ipv6", link_port) {
         link::start(front, listener, None);
     }
