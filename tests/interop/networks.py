@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,8 @@ class Network:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """The sockets and processes that this thread makes meanwhile are inside."""
+        if sys.version_info < (3, 12):
+            raise RuntimeError("os.setns needs Python 3.12")
         with open("/proc/thread-self/ns/net") as outside, open(f"/run/netns/{self.name}") as inside:
             os.setns(inside, os.CLONE_NEWNET)
             try:
