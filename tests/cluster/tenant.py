@@ -31,7 +31,7 @@ class Http:
         return response.status, json.loads(response.read() or "{}")
 
     def publish(self, address: str, token: str, body: str = "") -> int:
-        """Leave the body out where a refusal is expected: the switch hangs up rather than read it."""
+        """Leave the body out where a refusal is expected: the switch would close the connection."""
         return self.post(f"publish/{address}", token, body)[0]
 
     def drain(self, address: str, token: str) -> list[str]:

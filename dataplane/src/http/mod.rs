@@ -9,11 +9,18 @@ pub mod fields;
 pub mod message;
 mod publish;
 mod receive;
+mod unread;
 
 pub use receive::JsonDelivery;
 use std::net::SocketAddr;
 
-use axum::{Router, extract::State, middleware::map_response_with_state, response::Response, routing::post};
+use axum::{
+    Router,
+    extract::State,
+    middleware::{from_fn, map_response_with_state},
+    response::Response,
+    routing::post,
+};
 use tokio::{
     net::{TcpListener, TcpStream},
     time::timeout,
@@ -49,6 +56,7 @@ pub fn start(switch: &Switch, listener: TcpListener) {
         .route("/v1/nack", post(receive::nack));
     let router = error::with_json_fallbacks(routes)
         .layer(map_response_with_state(switch.clone(), count_refusal))
+        .layer(from_fn(unread::announce_close))
         .with_state(switch.clone());
     listen::accept(switch, INTERFACE, listener, move |switch, tcp, address| {
         serve(switch, tcp, address, router.clone())
