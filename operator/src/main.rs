@@ -92,12 +92,17 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
 
     let mut tasks = JoinSet::new();
     let lead = async {
-        // A config compiled from half a listing would drop Routes and Policies that exist.
-        watch::start(&client, &settings.namespaces, &index, &metrics, &mut tasks).await;
-        tracing::info!("every watch has synced");
+        let listings = watch::start(&client, &settings.namespaces, &index, &metrics, &mut tasks);
+        listings.of_any_namespace().await;
+        tracing::info!("reconciling");
         ready.store(true, Ordering::Relaxed);
         let api = Api::new(client, &settings.identity, metrics.clone());
-        reconcile::run(reconcile::Context { api, index, metrics, settings }, assignments, &mut tasks).await
+        reconcile::run(
+            reconcile::Context { api, index, listings, metrics, settings },
+            assignments,
+            &mut tasks,
+        )
+        .await
     };
     let outcome = tokio::select! {
         error = lead => Err(error),

@@ -104,6 +104,9 @@ def test_an_existing_secret_is_followed(tenant):
 
 def test_a_borrowed_key_stays_with_its_owner_under_a_new_leader(release, tenant):
     tenant.apply(resource("SwitchSecret", "borrower", existingSecret={"name": "shop-turnout"}))
+    assert "operator's own" in tenant.await_reason("tsecret/borrower", "NoKey")
+    tenant.apply(built_in("Secret", "borrowed", stringData={"keys": tenant.secret("shop-turnout")["keys"]}))
+    tenant.apply(resource("SwitchSecret", "borrower", existingSecret={"name": "borrowed"}))
     assert "same key" in tenant.await_reason("tsecret/borrower", "Invalid")
     release.kubectl("delete", "pod", release.leader())
     tenant.apply(route("afterwards", "app:shop/afterwards", "app:billing/afterwards"))
@@ -111,6 +114,20 @@ def test_a_borrowed_key_stays_with_its_owner_under_a_new_leader(release, tenant)
     with tenant.http() as http:
         assert http.publish("app:shop/afterwards", tenant.token("shop")) == 202
     assert "same key" in tenant.await_reason("tsecret/borrower", "Invalid")
+    assert tenant.kubectl("get", "secret/borrower-turnout", "--ignore-not-found") == ""
+
+
+def test_a_generated_key_stays_revoked_after_a_change_to_a_missing_secret_and_back(tenant):
+    tenant.apply(resource("SwitchSecret", "fickle"))
+    tenant.wait_ready("tsecret/fickle")
+    old = tenant.token("fickle")
+    tenant.patch("tsecret/fickle", {"spec": {"existingSecret": {"name": "missing"}}})
+    tenant.await_reason("tsecret/fickle", "NoKey")
+    tenant.patch("tsecret/fickle", {"spec": {"existingSecret": None}})
+    tenant.await_reason("tsecret/fickle", "Live")
+    with tenant.http() as http:
+        assert http.publish("app:fickle", old) == 401
+        assert http.publish("app:fickle", tenant.token("fickle")) == 404, "let in, but it has no Route"
 
 
 def test_no_key_is_on_the_data_volume(tenant):

@@ -79,15 +79,14 @@ def test_what_the_switch_reaches(tenant):
     eventually(lambda: open_ports(tenant, switch, Pod(tenant.name, {"app": "moved"}, {"web": 80})) == {80})
 
 
-def test_a_route_to_an_external_name_is_held(tenant):
+def test_a_destination_that_is_an_external_name_waits_and_delays_no_other(tenant):
     alias = built_in("Service", "alias", spec={"type": "ExternalName", "externalName": "elsewhere.invalid"})
     tenant.apply(alias, route("alias", "app:shop/alias", "service:alias:80/", "app:billing"))
-    assert "ExternalName" in tenant.await_reason("troute/alias", "BadService")
-    billing = tenant.token("billing")
+    eventually(lambda: "ExternalName" in tenant.await_reason("troute/alias", "BadService", "Degraded"))
+    tenant.wait_ready("troute/alias")
     with tenant.http() as http:
-        assert http.publish("app:shop/alias", tenant.token("shop"), "held") == 202
-        assert http.drain("app:billing", billing) == []
-        tenant.kubectl("delete", "service/alias")
-        tenant.apply(service("alias", 80, 80))
-        tenant.wait_ready("troute/alias")
-        assert http.drain("app:billing", billing) == ["held"]
+        assert http.publish("app:shop/alias", tenant.token("shop"), "prompt") == 202
+        assert http.drain("app:billing", tenant.token("billing")) == ["prompt"]
+    tenant.kubectl("delete", "service/alias")
+    tenant.apply(service("alias", 80, 80))
+    tenant.await_reason("troute/alias", "None", "Degraded")

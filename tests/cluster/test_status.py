@@ -87,6 +87,15 @@ def test_an_undecodable_switch_runs_on_its_last_spec(tenant):
     assert tenant.incarnation() == before
 
 
+def test_a_transport_is_not_given_a_secret_of_the_operator_s(tenant):
+    mqtt = {"url": "mqtt://broker", "secretName": "turnout-default.state"}
+    tenant.patch("tswitch/default", {"spec": {"transports": [{"name": "m", "mqtt": mqtt}]}})
+    assert "turnout-default.state" in tenant.await_reason("tswitch/default", "SecretRefused")
+    assert "certificates.json" not in str(tenant.secret("turnout-default.pod"))
+    tenant.patch("tswitch/default", {"spec": {"transports": None}})
+    tenant.wait_ready("tswitch/default")
+
+
 def test_a_switch_secret_that_cannot_be_served_stops_no_other(tenant):
     tenant.apply(
         built_in("Secret", "taken-turnout", stringData={"mine": "precious"}),

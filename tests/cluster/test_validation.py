@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from kube import CommandFailed, resource, route
+from kube import REPOSITORY, CommandFailed, eventually, resource, route
+from tenant import POD
 
 MQTT = {"url": "mqtt://broker:1883"}
 
@@ -52,3 +53,12 @@ def test_defaults_are_filled_in_and_both_address_spellings_pass(release):
     spelled = {"protocol": "app", "endpoint": "a"}
     spec = submit(release, route("spelled", spelled, "app:b"))["spec"]
     assert (spec["switch"], spec["sources"]) == ("default", [spelled])
+
+
+def test_the_api_server_accepts_what_import_makes_of_the_sample_config(release):
+    sample = (REPOSITORY / "libs/model/tests/model/data/relayfabric.yaml").read_text()
+    manifests = eventually(
+        lambda: release.kubectl("exec", "-i", POD, "--", "turnout", "import", "-", stdin=sample)
+    )
+    accepted = release.kubectl("apply", "--dry-run=server", "-o", "name", "-f", "-", stdin=manifests).split()
+    assert {"switch.turnout.dev/default", "route.turnout.dev/valley-chat"} <= set(accepted)

@@ -244,7 +244,7 @@ def test_a_push_is_refused_and_counted(serve, tmp_path, signer, replaces, reason
             "switch": {"name": "default", **named},
             "switchSecrets": [{"name": "shop", **named}],
             "keys": {"shop": [base64.b64encode(key).decode()]},
-        } | {"routes": [], "policies": [], "secrets": {}, "lastValidRoutes": {}}
+        } | {"routes": [], "policies": [], "secrets": {}, "lastValidRoutes": {}, "blockedServices": []}
         content = json.dumps({"replaces": replaces, "digest": "", "resources": resources})
         connection = http.client.HTTPSConnection(
             "127.0.0.1", pod.ports["push"], timeout=PATIENCE, context=context

@@ -96,12 +96,9 @@ impl Objects {
     /// As `get`, but an object that somebody else made under this name is an error.
     pub async fn get_own(&self, id: &ObjectId) -> Result<Option<Arc<Value>>, ApiError> {
         match self.get(id).await? {
-            Some(object) if !is_ours(&object) => Err(ApiError {
-                verb: "take over",
-                object: id.clone(),
-                cause: "the operator did not make it; delete it, or choose another name".to_owned(),
-                code: None,
-            }),
+            Some(object) if !is_ours(&object) => {
+                Err(taken(id, "the operator did not make it; delete it, or choose another name".to_owned()))
+            }
             own => Ok(own),
         }
     }
@@ -118,6 +115,9 @@ impl Objects {
         wanted["metadata"]["annotations"][APPLIED_ANNOTATION] = json!(digest);
 
         if let Some(live) = self.get_own(id).await? {
+            if let Some(rival) = rival_owner(&live, &wanted) {
+                return Err(taken(id, format!("it belongs to {rival}; give one of the two another name")));
+            }
             let version = live["metadata"]["resourceVersion"].clone();
             let as_applied = Some((digest.clone(), version.clone()));
             if self.cache.with(id, |entry| entry.applied == as_applied) || drift::covers(&live, &wanted) {
@@ -168,6 +168,21 @@ impl Objects {
     }
 }
 
+fn taken(id: &ObjectId, cause: String) -> ApiError {
+    ApiError { verb: "take over", object: id.clone(), cause, code: None }
+}
+
+/// Two resources can ask for one name, and would overwrite each other for ever. A namesake is no rival.
+fn rival_owner(live: &Value, wanted: &Value) -> Option<String> {
+    let controller = |object: &Value| {
+        let owners = object["metadata"]["ownerReferences"].as_array()?;
+        let owner = owners.iter().find(|owner| owner["controller"] == true)?;
+        Some(format!("the {} {}", owner["kind"].as_str()?, owner["name"].as_str()?))
+    };
+    let own = controller(wanted)?;
+    controller(live).filter(|other| *other != own)
+}
+
 /// Either mark will do, so that losing one of them is drift to repair.
 pub fn is_ours(object: &Value) -> bool {
     let metadata = &object["metadata"];
@@ -185,6 +200,7 @@ pub fn secret_data(secret: &Value) -> BTreeMap<String, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{index::tests::record, plan::owned_by};
 
     #[test]
     fn only_a_new_version_of_an_object_that_was_read_wakes_the_switch() {
@@ -202,5 +218,17 @@ mod tests {
         assert!(cache.invalidate(&id, None));
         cache.forget_unused();
         assert!(!cache.invalidate(&id, None));
+    }
+
+    #[test]
+    fn an_object_stays_with_the_resource_that_has_it() {
+        let of = |kind, name| owned_by(&record(kind, name, "{}"), json!({}));
+        let live = of(Kind::Switch, "turnout");
+        assert_eq!(rival_owner(&live, &of(Kind::SwitchSecret, "turnout")).unwrap(), "the Switch turnout");
+        assert!(rival_owner(&live, &of(Kind::Switch, "other")).is_some());
+        let mut namesake = live.clone();
+        namesake["metadata"]["ownerReferences"][0]["uid"] = json!("new");
+        assert_eq!(rival_owner(&live, &namesake), None);
+        assert_eq!(rival_owner(&json!({}), &live), None);
     }
 }

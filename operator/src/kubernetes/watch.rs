@@ -1,8 +1,11 @@
 //! Feeds the index from the API server.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
-use futures_util::{StreamExt, future::join_all};
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, Shared, join_all, select_all},
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{
     Client, Resource, ResourceExt,
@@ -31,19 +34,41 @@ use crate::{
 const METADATA_PAGE: u32 = 25;
 const CUSTOM_PAGE: u32 = 250;
 
-/// Starts every watch in `tasks`, and returns when each has listed what exists.
-/// With no `namespaces`, they span the cluster.
-pub async fn start(
+/// The first listings, by namespace or, under None, of the whole cluster.
+/// Those of a namespace that was deleted never end, and must hold up no other.
+#[derive(Default)]
+pub struct Listings(BTreeMap<Option<String>, Shared<BoxFuture<'static, ()>>>);
+
+impl Listings {
+    fn expect(&mut self, scope: Option<String>, listings: Vec<oneshot::Receiver<()>>) {
+        self.0.insert(scope, join_all(listings).map(drop).boxed().shared());
+    }
+
+    /// Returns when every kind has been listed in `namespace`.
+    pub async fn of(&self, namespace: &str) {
+        if let Some(listed) = self.0.get(&Some(namespace.to_owned())).or(self.0.get(&None)) {
+            listed.clone().await;
+        }
+    }
+
+    pub async fn of_any_namespace(&self) {
+        select_all(self.0.values().cloned()).await;
+    }
+}
+
+/// Starts every watch in `tasks`. With no `namespaces`, they span the cluster.
+pub fn start(
     client: &Client,
     namespaces: &[String],
     index: &Arc<Index>,
     metrics: &Metrics,
     tasks: &mut JoinSet<()>,
-) {
+) -> Listings {
     let scopes: Vec<_> =
         if namespaces.is_empty() { vec![None] } else { namespaces.iter().cloned().map(Some).collect() };
-    let mut listings = Vec::new();
+    let mut all = Listings::default();
     for scope in scopes {
+        let mut listings = Vec::new();
         for kind in Kind::CUSTOM.into_iter().chain(Kind::BUILT_IN) {
             let (listed, listing) = oneshot::channel();
             listings.push(listing);
@@ -60,8 +85,9 @@ pub async fn start(
                 tasks.spawn(watch.built_in(index.clone()));
             }
         }
+        all.expect(scope, listings);
     }
-    join_all(listings).await;
+    all
 }
 
 struct Watch {
@@ -228,5 +254,18 @@ mod tests {
         };
         let record = object.into_record(Kind::Switch);
         assert_eq!((record.id.name.as_str(), record.generation, &*record.spec), ("deep", 3, deep.as_str()));
+    }
+
+    #[test]
+    fn a_namespace_waits_for_all_its_own_listings_and_no_others() {
+        let [(first, a1), (second, a2), (_forbidden, b)] = [(); 3].map(|()| oneshot::channel());
+        let mut listings = Listings::default();
+        listings.expect(Some("a".to_owned()), vec![a1, a2]);
+        listings.expect(Some("b".to_owned()), vec![b]);
+        let listed = |namespace| listings.of(namespace).now_or_never().is_some();
+        first.send(()).unwrap();
+        assert!(!listed("a") && listings.of_any_namespace().now_or_never().is_none());
+        second.send(()).unwrap();
+        assert!(listed("a") && !listed("b") && listings.of_any_namespace().now_or_never().is_some());
     }
 }

@@ -30,13 +30,16 @@ impl Reach {
 }
 
 /// The Services and ports of a Route's `service:NAME:PORT/PATH` destinations.
-pub fn route_services(namespace: &str, route: &RouteSpec) -> Vec<(ObjectId, u16)> {
+pub fn route_services(namespace: &str, route: &RouteSpec) -> Vec<(String, ObjectId, u16)> {
     let services = route.destinations.iter().filter(|address| address.protocol() == SERVICE);
-    let services = services.filter_map(|address| ServiceAddress::parse(address).ok());
-    services.map(|service| (Kind::Service.id(namespace, service.name), service.port)).collect()
+    let named = services.filter_map(|address| {
+        let service = ServiceAddress::parse(address).ok()?;
+        Some((address.0.to_string(), Kind::Service.id(namespace, service.name), service.port))
+    });
+    named.collect()
 }
 
-/// The rule that lets a Route reach a Service, or why the Route must be held.
+/// The rule that lets a Route reach a Service, or why its deliveries must wait.
 pub fn service_rule(id: &ObjectId, port: u16, services: &Services) -> Result<Option<Value>, String> {
     pods_behind(id, port, services).map(Reach::rule)
 }

@@ -14,6 +14,11 @@ use crate::{index::Record, kubernetes::secret_data};
 
 const NEXT_ENTRY: &str = "next-key";
 const OLD_ENTRY: &str = "old-key";
+/// `STABLE`, `EXTERNAL`, or the entry of a rotation's second key. An entry that it does not name counts for
+/// nothing: after a restore it belongs to another field manager, and no apply removes it.
+const STAGE: &str = "turnout.dev/key-stage";
+const STABLE: &str = "stable";
+const EXTERNAL: &str = "external";
 const ISSUED: &str = "turnout.dev/key-issued";
 const ROTATED_FOR: &str = "turnout.dev/rotated-for";
 const REVOKED_FOR: &str = "turnout.dev/revoked-for";
@@ -50,21 +55,22 @@ impl Ring {
         let mut owners = secret["metadata"]["ownerReferences"].as_array().into_iter().flatten();
         let inherited = owners.any(|other| other["kind"] == "SwitchSecret" && other["uid"] != owner.uid);
         let revoked_for = annotation(REVOKED_FOR);
-        if inherited || is_new(&owner.revoke, &revoked_for) || annotation(COPY_OF).is_some() {
+        if inherited || is_new(&owner.revoke, &revoked_for) {
             return None;
         }
         let data = secret_data(secret);
         let key = |entry: &str| parse_keys(data.get(entry)?).ok()?.into_iter().next();
-        let stage = match (key(NEXT_ENTRY), key(OLD_ENTRY)) {
-            (_, Some(old)) => Stage::Retiring { old },
-            (Some(next), None) => Stage::Distributing { next },
-            (None, None) => Stage::Stable,
+        let stage = match annotation(STAGE).as_deref() {
+            Some(EXTERNAL) => return None,
+            Some(OLD_ENTRY) => key(OLD_ENTRY).map(|old| Stage::Retiring { old }),
+            Some(NEXT_ENTRY) => key(NEXT_ENTRY).map(|next| Stage::Distributing { next }),
+            _ => None,
         };
         let issued = annotation(ISSUED).and_then(|time| time.parse().ok()).unwrap_or(now);
         Some(Self {
             current: key(KEYS_ENTRY)?,
             issued,
-            stage,
+            stage: stage.unwrap_or(Stage::Stable),
             rotated_for: annotation(ROTATED_FOR),
             revoked_for,
         })
@@ -109,8 +115,9 @@ impl Ring {
 
     pub fn secret(&self, authority: &str) -> Value {
         let mut secret = client_secret(std::slice::from_ref(&self.current), self.other(), authority);
+        let stage = self.other().map_or(STABLE, |(entry, _)| entry);
         secret["metadata"]["annotations"] = super::without_blanks(
-            json!({ISSUED: self.issued, ROTATED_FOR: self.rotated_for, REVOKED_FOR: self.revoked_for}),
+            json!({STAGE: stage, ISSUED: self.issued, ROTATED_FOR: self.rotated_for, REVOKED_FOR: self.revoked_for}),
         );
         secret
     }
@@ -127,8 +134,19 @@ impl Ring {
 /// The clients' Secret when the keys come from the user's Secret `source`.
 pub fn copied_secret(source: &str, keys: &[Key], authority: &str) -> Value {
     let mut secret = client_secret(keys, None, authority);
-    secret["metadata"]["annotations"][COPY_OF] = json!(source);
+    secret["metadata"]["annotations"] = json!({STAGE: EXTERNAL, COPY_OF: source});
     secret
+}
+
+/// What replaces `secret` if it still holds generated keys. Clients keep theirs only if `source` has it too.
+pub fn handed_over(secret: &Value, source: &str, accepted: &[Key], authority: &str) -> Option<Value> {
+    if secret["metadata"]["annotations"][STAGE] == EXTERNAL {
+        return None;
+    }
+    let mut kept =
+        secret_data(secret).get(KEYS_ENTRY).and_then(|text| parse_keys(text).ok()).unwrap_or_default();
+    kept.retain(|key| accepted.contains(key));
+    Some(copied_secret(source, &kept, authority))
 }
 
 fn client_secret(keys: &[Key], other: Option<(&'static str, &Key)>, authority: &str) -> Value {
@@ -214,5 +232,28 @@ mod tests {
         assert!(stored(&Ring::fresh(&revoking, hour(0)), &revoking).is_some());
         assert_eq!(stored(&ring, &Record { uid: "a namesake".to_owned(), ..owner() }), None);
         assert_eq!(Ring::read(&owner(), &copied_secret("mine", &ring.accepted(), "ca"), hour(0)), None);
+    }
+
+    #[test]
+    fn a_generated_key_does_not_outlive_a_change_to_an_existing_secret() {
+        let ring = Ring::fresh(&owner(), hour(0));
+        let emptied = handed_over(&ring.secret("ca"), "missing", &[], "ca").unwrap();
+        assert_eq!(secret_data(&emptied)[KEYS_ENTRY], "");
+        assert_eq!(Ring::read(&owner(), &emptied, hour(1)), None);
+        assert_eq!(handed_over(&emptied, "missing", &[], "ca"), None);
+
+        let same = handed_over(&ring.secret("ca"), "mine", &ring.accepted(), "ca").unwrap();
+        assert_eq!(same["data"], ring.secret("ca")["data"]);
+    }
+
+    #[test]
+    fn what_a_restore_left_in_the_secret_is_ignored() {
+        let ring = Ring::fresh(&owner(), hour(0));
+        let mut secret = ring.secret("ca");
+        let leftover = Ring::fresh(&owner(), hour(0)).secret("ca")["data"][KEYS_ENTRY].clone();
+        secret["data"][OLD_ENTRY] = leftover.clone();
+        secret["data"][NEXT_ENTRY] = leftover;
+        secret["metadata"]["annotations"][COPY_OF] = json!("mine");
+        assert_eq!(Ring::read(&owner(), &secret, hour(1)), Some(ring));
     }
 }

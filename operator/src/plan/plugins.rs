@@ -1,5 +1,7 @@
 //! Plugins as containers of the switch pod, each under our own binary as its supervisor.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 use turnout_model::{MountSpec, PluginSpec, SwitchSpec};
 
@@ -20,6 +22,16 @@ pub fn with_image(spec: &SwitchSpec) -> impl Iterator<Item = (&str, &PluginSpec)
 
 pub fn without_image(spec: &SwitchSpec) -> impl Iterator<Item = &str> {
     all(spec).filter(|(_, plugin)| plugin.image.is_none()).map(|(name, _)| name)
+}
+
+pub fn mounted_secrets(spec: &SwitchSpec) -> impl Iterator<Item = &str> {
+    all(spec).flat_map(|(_, plugin)| &plugin.mounts).filter_map(|mount| mount.secret_name.as_deref())
+}
+
+pub fn unmount(spec: &mut SwitchSpec, secrets: &BTreeSet<String>) {
+    for plugin in spec.transports.iter_mut().filter_map(|transport| transport.plugin.as_mut()) {
+        plugin.mounts.retain(|mount| mount.secret_name.as_ref().is_none_or(|name| !secrets.contains(name)));
+    }
 }
 
 fn all(spec: &SwitchSpec) -> impl Iterator<Item = (&str, &PluginSpec)> {
@@ -115,4 +127,22 @@ fn source(mount: &MountSpec) -> Option<Value> {
 /// Kubernetes would expand `$(NAME)`; outside it, the same spec passes that on as written.
 fn literal(text: &str) -> String {
     text.replace('$', "$$")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_withheld_secret_is_no_volume_of_the_pod_and_the_other_mounts_stay() {
+        let mounts = json!([{"path": "/a", "secretName": "withheld"}, {"path": "/b", "secretName": "mine"}, {"path": "/c"}]);
+        let plugin = json!({"image": "radio", "command": ["run"], "mounts": mounts});
+        let mut spec =
+            serde_json::from_value(json!({"transports": [{"name": "radio", "plugin": plugin}]})).unwrap();
+        assert_eq!(mounted_secrets(&spec).collect::<Vec<_>>(), ["withheld", "mine"]);
+        unmount(&mut spec, &BTreeSet::from(["withheld".to_owned()]));
+        let parts = PodParts::new(&spec, &json!({}));
+        let pod = json!([parts.volumes, parts.containers]).to_string();
+        assert!(!pod.contains("withheld") && pod.contains("mine") && pod.contains(r#""/c""#), "{pod}");
+    }
 }

@@ -11,6 +11,7 @@ use turnout_model::{
 
 use super::{
     CONCURRENCY, Worker,
+    infrastructure::not_for_reference,
     pass::{decode, records},
     report::Report,
 };
@@ -87,7 +88,7 @@ impl Worker {
             .await?;
             let keys = match &resource.spec {
                 Ok(SwitchSecretSpec { existing_secret: Some(source), .. }) => {
-                    self.external_keys(record, source, report).await?
+                    self.external_keys(record, source, authority, report).await?
                 }
                 Ok(spec) => self.generated_keys(record, spec, authority, report).await?,
                 Err(_) => Keys::None,
@@ -101,10 +102,18 @@ impl Worker {
         &self,
         record: &Record,
         source: &ExistingSecret,
+        authority: &str,
         report: &mut Report,
     ) -> Result<Keys, ApiError> {
         let secret = self.objects.get(&Kind::Secret.id(&record.id.namespace, &source.name)).await?;
-        Ok(match keys_in(secret.as_deref(), source) {
+        let found = keys_in(secret.as_deref(), source);
+        // At once, and even if the source is unusable: changing back must not revive a generated key.
+        let own = self.objects.get(&secret_of(record)).await?.filter(|own| is_ours(own));
+        let accepted = found.as_deref().unwrap_or_default();
+        if let Some(wanted) = own.and_then(|own| keys::handed_over(&own, &source.name, accepted, authority)) {
+            self.ensure_owned(record, &secret_of(record), wanted, report).await?;
+        }
+        Ok(match found {
             Ok(keys) => Keys::External { source: source.name.clone(), keys },
             Err(message) => {
                 report.on(&record.id).faults.push(Fault::new("NoKey", message));
@@ -203,6 +212,9 @@ fn keys_in(
     secret: Option<&Value>,
     ExistingSecret { name, key }: &ExistingSecret,
 ) -> Result<Vec<Key>, String> {
+    if secret.is_some_and(is_ours) {
+        return Err(not_for_reference(name));
+    }
     let data =
         secret_data(secret.ok_or_else(|| {
             format!("there is no Secret {name}: create it, with the keys in its entry {key}")
@@ -226,4 +238,20 @@ fn usage(pods: &[PodState], key: &Key) -> KeyUse {
 fn recent_peers(pods: &[PodState], keys: &[Key], overlap: Duration) -> Vec<String> {
     let peers = keys.iter().flat_map(|key| usage(pods, key).peers).filter(|(_, idle)| *idle < overlap);
     peers.map(|(peer, _)| peer).collect::<BTreeSet<_>>().into_iter().take(MAX_PEERS).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn no_key_is_taken_from_a_secret_that_the_operator_made() {
+        let source = ExistingSecret { name: "billing-turnout".to_owned(), key: "keys".to_owned() };
+        let mut secret = crate::plan::secret([("keys", "k".repeat(32))]);
+        assert_eq!(keys_in(Some(&secret), &source).unwrap().len(), 1);
+        secret["metadata"]["labels"][names::MANAGED_BY_LABEL] = json!(names::OPERATOR);
+        assert_eq!(keys_in(Some(&secret), &source).unwrap_err(), not_for_reference("billing-turnout"));
+    }
 }

@@ -1,6 +1,6 @@
 //! The objects that a Switch owns, and its claim, which nothing owns so that it outlives the Switch.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -9,9 +9,9 @@ use turnout_model::{ByteSize, JetStreamSpec, Resources, SecretData, SwitchSpec, 
 use super::{Worker, report::Report};
 use crate::{
     index::Record,
-    kubernetes::{ApiError, Kind, ObjectId, secret_data},
+    kubernetes::{ApiError, Kind, ObjectId, is_ours, secret_data},
     pki::Certificates,
-    plan::{self, names, network, service, workload},
+    plan::{self, names, network, plugins, service, workload},
     status::Fault,
 };
 
@@ -58,17 +58,31 @@ impl Worker {
         Ok(Some(State { spec, certificates }))
     }
 
-    /// Those that the transports refer to, and that exist.
+    /// Those that the spec refers to, and that exist. The operator's own are withheld, from mounts too.
     pub(super) async fn read_secrets(
         &self,
-        spec: &SwitchSpec,
+        spec: &mut SwitchSpec,
+        report: &mut Report,
     ) -> Result<BTreeMap<String, SecretData>, ApiError> {
-        let mut secrets = BTreeMap::new();
-        for name in spec.secret_names() {
-            if let Some(secret) = self.objects.get(&Kind::Secret.id(&self.switch.namespace, name)).await? {
-                secrets.insert(name.to_owned(), SecretData::deserialize(&secret["data"]).unwrap_or_default());
+        let (mut secrets, mut withheld) = (BTreeMap::new(), BTreeSet::new());
+        let pushed = spec.secret_names();
+        for name in pushed.iter().copied().chain(plugins::mounted_secrets(spec)) {
+            match self.objects.get(&Kind::Secret.id(&self.switch.namespace, name)).await? {
+                Some(secret) if is_ours(&secret) => {
+                    withheld.insert(name.to_owned());
+                }
+                Some(secret) if pushed.contains(name) => {
+                    secrets.insert(
+                        name.to_owned(),
+                        SecretData::deserialize(&secret["data"]).unwrap_or_default(),
+                    );
+                }
+                _ => {}
             }
         }
+        plugins::unmount(spec, &withheld);
+        let faults = withheld.iter().map(|name| Fault::new("SecretRefused", not_for_reference(name)));
+        report.on(&self.switch).faults.extend(faults);
         Ok(secrets)
     }
 
@@ -162,6 +176,12 @@ impl Worker {
     ) -> Result<Option<()>, ApiError> {
         report.written(&owner.id, self.objects.ensure(id, plan::owned_by(owner, wanted)).await.map(drop))
     }
+}
+
+pub(super) fn not_for_reference(secret: &str) -> String {
+    format!(
+        "the Secret {secret} is the operator's own: name a Secret of yours, without the operator's labels and annotations"
+    )
 }
 
 fn entry<T: for<'de> Deserialize<'de>>(stored: &BTreeMap<String, String>, name: &str) -> Option<T> {

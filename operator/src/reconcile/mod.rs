@@ -19,7 +19,7 @@ use turnout_model::{Config, DEFAULT_SWITCH};
 
 use crate::{
     index::{Assignment, Index},
-    kubernetes::{Api, Kind, ObjectId, Objects},
+    kubernetes::{Api, Kind, ObjectId, Objects, watch::Listings},
     metrics::Metrics,
     settings::Settings,
 };
@@ -32,6 +32,7 @@ const CONCURRENCY: usize = 16;
 pub struct Context {
     pub api: Api,
     pub index: Arc<Index>,
+    pub listings: Listings,
     pub metrics: Metrics,
     pub settings: Settings,
 }
@@ -87,6 +88,8 @@ impl Worker {
     }
 
     async fn run(mut self, Assignment { wake, .. }: Assignment) {
+        // A config compiled from half a listing would drop Routes and Policies that exist.
+        self.context.listings.of(&self.switch.namespace).await;
         let mut retry = FIRST_RETRY;
         loop {
             let timer = self.context.metrics.reconcile_duration.start_timer();

@@ -81,11 +81,12 @@ impl Worker {
         if let Err(mistake) = &declared {
             report.on(&owner.id).faults.push(Fault::new(Fault::INVALID, mistake));
         }
-        let Some(state) = self.ensure_state(owner, declared.ok(), report).await? else {
+        let Some(mut state) = self.ensure_state(owner, declared.ok(), report).await? else {
             let message = format!("the Switch {} cannot run: see its status", self.switch.name);
             report.not_live = Some(Fault::new("SwitchNotReady", message));
             return Ok(());
         };
+        let secrets = self.read_secrets(&mut state.spec, report).await?;
         let (spec, authority) = (&state.spec, &state.certificates.authority.certificate);
         for name in plugins::without_image(spec) {
             let message = format!("nothing runs the plugin {name}: set its image and command");
@@ -103,12 +104,14 @@ impl Worker {
             policies: records(members, Kind::Policy).map(decode).collect(),
             switch_secrets: clients.iter().map(|client| client.resource.clone()).collect(),
             keys: clients.iter().filter_map(|client| client.keys()).collect(),
-            secrets: self.read_secrets(spec).await?,
+            secrets,
             ..Resources::default()
         };
         let egress = self.resolve_traffic(spec, &mut resources, report).await?;
         self.compiled.get_or_insert_with(|| established_clients(members, &resources));
         self.check(&mut resources, report);
+        // A rejected SwitchSecret is handed no key: it may be another's.
+        clients.retain(|client| resources.keys.contains_key(&client.resource.name));
 
         // Before the push, so that a pod which restarts after it finds every key that it lists.
         let restartable = self.ensure_pod_secret(owner, &state, &resources, report).await?;

@@ -14,6 +14,7 @@ use turnout_model::{
 use super::{Worker, infrastructure::State, report::Report};
 use crate::{
     digest,
+    kubernetes::Kind,
     pki::Certificates,
     plan::names::{self, OPERATOR, SWITCH_CONTAINER},
     status::Fault,
@@ -82,9 +83,12 @@ impl Worker {
         let resources = serde_json::value::to_raw_value(resources)?;
         let mut links = std::mem::take(&mut self.links.0);
         let (mut confirmed, mut serving, mut failure) = (Vec::new(), false, None);
+        let stateful_set = self.objects.get(&names::part_of(&self.switch, Kind::StatefulSet)).await?;
+        let mut rolling = false;
         for ordinal in 0..replicas {
             let id = names::pod(&self.switch, ordinal);
             let Some(pod) = self.objects.get(&id).await? else { continue };
+            rolling |= !stateful_set.as_ref().is_some_and(|set| is_up_to_date(&pod, set));
             let (own, plugins) = troubles(&pod);
             report.on(&self.switch).faults.extend(own);
             report.on(&self.switch).warnings.extend(plugins);
@@ -138,6 +142,11 @@ impl Worker {
                 format!("waiting for the pod {pod}; if this lasts, describe the Switch and its StatefulSet");
             report.not_live = Some(Fault::new(Fault::PENDING, message));
             report.earlier_stands = serving;
+        } else if rolling {
+            // Of the Switch alone: the old pods have the other resources.
+            let message =
+                "waiting for the StatefulSet to bring its pods up to date; if this lasts, describe it";
+            report.on(&self.switch).faults.push(Fault::new(Fault::PENDING, message));
         }
         Ok((failure.is_none() && !confirmed.is_empty()).then_some(confirmed))
     }
@@ -153,6 +162,13 @@ impl Worker {
         self.context.metrics.pushes.with_label_values(&[if pushed.is_ok() { "ok" } else { "error" }]).inc();
         pushed
     }
+}
+
+/// `updateRevision` is that of the last generation which the StatefulSet's controller has seen.
+fn is_up_to_date(pod: &Value, stateful_set: &Value) -> bool {
+    let status = &stateful_set["status"];
+    status["observedGeneration"] == stateful_set["metadata"]["generation"]
+        && status["updateRevision"] == pod["metadata"]["labels"]["controller-revision-hash"]
 }
 
 fn container_statuses(pod: &Value) -> impl Iterator<Item = &Value> {
@@ -214,4 +230,20 @@ fn troubles(pod: &Value) -> (Vec<Fault>, Vec<Fault>) {
         }
     }
     (own, plugins)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_is_up_to_date_only_on_the_revision_of_the_latest_generation() {
+        let pod = |revision| json!({"metadata": {"labels": {"controller-revision-hash": revision}}});
+        let set = |observed, revision| json!({"metadata": {"generation": 2}, "status": {"observedGeneration": observed, "updateRevision": revision}});
+        assert!(!is_up_to_date(&pod("old"), &set(1, "old")));
+        assert!(!is_up_to_date(&pod("old"), &set(2, "new")));
+        assert!(is_up_to_date(&pod("new"), &set(2, "new")));
+    }
 }

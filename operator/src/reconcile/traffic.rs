@@ -13,8 +13,7 @@ use crate::{
 };
 
 impl Worker {
-    /// Returns the egress rules, and holds each Route that names anything but a real Service:
-    /// it goes to the pods as invalid, with its own spec as the one to keep queueing under.
+    /// Returns the egress rules, and blocks each `service:` destination that is anything but a real Service.
     pub(super) async fn resolve_traffic(
         &self,
         spec: &SwitchSpec,
@@ -34,23 +33,17 @@ impl Worker {
                 .flat_map(|nats| egress::nats_rules(nats, namespace, domain, &services)),
         );
 
-        for route in &mut resources.routes {
+        for route in &resources.routes {
             let Ok(spec) = &route.spec else { continue };
-            let named = egress::route_services(namespace, spec);
-            match named
-                .iter()
-                .map(|(id, port)| egress::service_rule(id, *port, &services))
-                .collect::<Result<Vec<_>, _>>()
-            {
-                Ok(allowed) => rules.extend(allowed.into_iter().flatten()),
-                Err(cause) => {
-                    let message = format!("{cause}. Until then the Route's messages are queued and held");
-                    report
-                        .on(&Kind::Route.id(namespace, &route.name))
-                        .faults
-                        .push(Fault::new("BadService", &message));
-                    resources.last_valid_routes.insert(route.name.clone(), spec.clone());
-                    route.spec = Err(message);
+            for (address, id, port) in egress::route_services(namespace, spec) {
+                match egress::service_rule(&id, port, &services) {
+                    Ok(rule) => rules.extend(rule),
+                    Err(cause) => {
+                        let message = format!("{cause}. Until then the deliveries to {address} wait");
+                        let findings = report.on(&Kind::Route.id(namespace, &route.name));
+                        findings.warnings.push(Fault::new("BadService", message));
+                        resources.blocked_services.insert(address);
+                    }
                 }
             }
         }
@@ -60,7 +53,8 @@ impl Worker {
     async fn read_services(&self, spec: &SwitchSpec, resources: &Resources) -> Result<Services, ApiError> {
         let (namespace, settings) = (&self.switch.namespace, &self.context.settings);
         let routes = resources.routes.iter().filter_map(|route| route.spec.as_ref().ok());
-        let of_routes = routes.flat_map(|route| egress::route_services(namespace, route)).map(|(id, _)| id);
+        let of_routes =
+            routes.flat_map(|route| egress::route_services(namespace, route)).map(|(_, id, _)| id);
         let far_ends = spec.transports.iter().flat_map(egress::far_ends);
         let far_ends = far_ends.chain(spec.store.jetstream.iter().flat_map(egress::nats_servers));
         let of_transports =
@@ -70,7 +64,11 @@ impl Worker {
         let mut services = Services::new();
         for id in named {
             if settings.namespaces.is_empty() || settings.namespaces.contains(&id.namespace) {
-                services.extend(self.objects.get(&id).await?.map(|service| (id, service)));
+                match self.objects.get(&id).await {
+                    // A deleted namespace takes the operator's Role with it.
+                    Err(ApiError { code: Some(403), .. }) if id.namespace != *namespace => {}
+                    found => services.extend(found?.map(|service| (id, service))),
+                }
             }
         }
         Ok(services)

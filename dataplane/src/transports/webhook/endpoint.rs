@@ -68,7 +68,7 @@ pub fn of_services(config: &Config, names: &ServiceNames) -> BTreeMap<Address, E
     });
     let destinations = config.routes().flat_map(|route| &route.spec.destinations);
     let services = destinations.filter(|address| address.protocol() == turnout_model::SERVICE);
-    let endpoints = services.filter_map(|address| {
+    let endpoints = services.filter(|address| !config.is_blocked(&address.0)).filter_map(|address| {
         let service = ServiceAddress::parse(address).ok()?;
         let place = secret.clone().transpose().and_then(|secret| place_of(service, names, secret));
         Some((address.0.clone(), Endpoint { place, timeout: spec.timeout.0, concurrency: spec.concurrency }))
@@ -175,5 +175,17 @@ mod tests {
     #[test]
     fn a_pod_that_does_not_know_its_domain_posts_nowhere() {
         assert!(place("service:audit:8080", &ServiceNames::Unknown).is_err());
+    }
+
+    #[test]
+    fn a_blocked_service_has_no_endpoint_and_the_route_s_others_do() {
+        let spec = serde_json::json!({"sources": ["app:a"], "destinations": ["service:gone:80/", "service:here:80/"]});
+        let resources = turnout_model::Resources {
+            routes: vec![turnout_model::Resource::from_json("both", 1, spec)],
+            blocked_services: ["service:gone:80/".to_owned()].into(),
+            ..Default::default()
+        };
+        let endpoints = of_services(&turnout_model::compile(&resources, None), &ServiceNames::Hosts);
+        assert_eq!(endpoints.keys().map(Address::to_string).collect::<Vec<_>>(), ["service:here:80/"]);
     }
 }

@@ -9,7 +9,10 @@ mod store;
 mod table;
 mod transport;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 pub use client::Client;
 use client::Clients;
@@ -38,6 +41,7 @@ pub struct Config {
     clients: Clients,
     policies: Policies,
     table: Table,
+    blocked_services: BTreeSet<String>,
     findings: Findings,
 }
 
@@ -70,6 +74,7 @@ pub fn compile(resources: &Resources, previous: Option<&Config>) -> Config {
         clients,
         policies,
         table,
+        blocked_services: resources.blocked_services.clone(),
         findings,
     }
 }
@@ -145,6 +150,11 @@ impl Config {
                 .map(|target| at_mailbox(target, destination)),
             None => targets.find(|target| target.destination == *destination && target.copy == copy).cloned(),
         }
+    }
+
+    /// Whether nothing may be posted to this `service:` destination, so that its deliveries wait.
+    pub fn is_blocked(&self, service: &Address) -> bool {
+        self.blocked_services.contains(&service.to_string())
     }
 
     pub fn client_by_token(&self, token: &str) -> Option<(&Arc<Client>, &Key)> {

@@ -10,7 +10,10 @@ mod switch_secret;
 mod transport;
 mod values;
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 pub use policy::*;
 pub use route::*;
@@ -89,6 +92,8 @@ pub struct Resources {
     pub secrets: BTreeMap<String, SecretData>,
     /// What a Route that is now invalid keeps queueing under.
     pub last_valid_routes: BTreeMap<String, RouteSpec>,
+    /// The `service:` addresses behind which the operator found no usable Service.
+    pub blocked_services: BTreeSet<String>,
 }
 
 impl Resources {
@@ -111,6 +116,7 @@ impl Default for Resources {
             keys: BTreeMap::new(),
             secrets: BTreeMap::new(),
             last_valid_routes: BTreeMap::new(),
+            blocked_services: BTreeSet::new(),
         }
     }
 }
