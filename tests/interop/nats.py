@@ -94,6 +94,10 @@ class Server:
         env = {name: json.dumps(value) for name, value in variables.items()}
         self.process = subprocess.Popen(command, env={**os.environ, **env})
 
+    def has_started(self) -> bool:
+        log = self.directory / f"{self.name}.log"
+        return log.exists() and "Server is ready" in log.read_text()
+
     def kill(self) -> None:
         assert self.process
         self.process.kill()
@@ -122,6 +126,8 @@ class Cluster:
         self.servers = [Server(directory, f"nats-{letter}", proxied) for letter in "abc"]
         for server in self.servers:
             server.start(self.servers)
+            # Started at the same instant, they now and then never form a cluster.
+            eventually("a server to start", server.has_started)
         self.urls = [f"nats://127.0.0.1:{server.port}" for server in self.servers]
 
     def api(self, subject: str) -> dict[str, Any]:

@@ -35,10 +35,15 @@ async fn start_nats(site: &Site) -> Result<(Vec<Server>, Vec<SocketAddr>)> {
             ("NATS_LISTEN", json!(client)),
             ("NATS_DATA", json!(site.path(&name))),
             ("NATS_CLUSTER_LISTEN", json!(peer)),
-            ("NATS_ROUTES", peers.iter().map(|peer| format!("nats://{peer}")).collect()),
+            (
+                "NATS_ROUTES",
+                peers.iter().filter(|other| *other != peer).map(|other| format!("nats://{other}")).collect(),
+            ),
         ];
         command.arg("--config").arg(&config).envs(variables.map(|(name, value)| (name, value.to_string())));
+        // Started at the same instant, they now and then never form a cluster.
         servers.push(Server::start(site, &name, command)?);
+        servers[index].logged("Server is ready", 1).await?;
     }
     for server in &mut servers {
         server.logged("metadata leader", 1).await?;

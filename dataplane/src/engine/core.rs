@@ -67,6 +67,13 @@ impl Core {
         metrics: Arc<Metrics>,
         events: broadcast::Sender<Event>,
     ) -> Result<Self> {
+        if store.lost_commits > 0 {
+            metrics.store_damage.inc();
+            tracing::error!(
+                commits = store.lost_commits,
+                "the store's log is damaged; its last commits are lost"
+            );
+        }
         let secrets = Secrets::load(&store)?;
         store.rewind_retries(now)?;
         let mut core = Self {

@@ -5,6 +5,7 @@
 
 mod attachments;
 mod letters;
+mod log;
 mod open;
 mod record;
 mod retries;
@@ -80,6 +81,8 @@ pub struct Store {
     path: PathBuf,
     recent_runs: runs::Cache,
     attachment_bytes: u64,
+    /// Commits that damage to the log had cost when the store was opened.
+    pub lost_commits: usize,
 }
 
 impl Store {

@@ -9,13 +9,13 @@ use std::{
 
 use rusqlite::{Connection, OpenFlags};
 
-use super::{Result, STREAM_NOTE, Store, StoreError, space::adjust_ballast};
+use super::{Result, STREAM_NOTE, Store, StoreError, log::Commits, space::adjust_ballast};
 
 pub const DATABASE: &str = "queue.db";
 const FORMAT: i64 = 1;
 const APPLICATION_ID: i64 = u32::from_be_bytes(*b"Turn") as i64;
 /// Larger pages make large commits cheaper and single messages dearer.
-const PAGE_BYTES: u64 = 16 * 1024;
+pub(super) const PAGE_BYTES: u64 = 16 * 1024;
 const MAX_LOG_BYTES: u64 = 16 << 20;
 
 /// A data directory that this process alone uses, for as long as the value lives.
@@ -66,6 +66,7 @@ impl DataDir {
             private_file().open(&path).map_err(failed(&path))?;
         }
         adjust_ballast(&path)?;
+        let commits = Commits::of(&path).map_err(failed(&path))?;
         let db = Connection::open(&path)?;
         let pragma = |name| db.pragma_query_value(None, name, |row| row.get::<_, i64>(0));
         match (pragma("application_id")?, pragma("user_version")?) {
@@ -80,8 +81,14 @@ impl DataDir {
             sync_with_directory(&path).map_err(failed(&path))?;
             (&self.lock).write_all(b"This directory holds a Turnout queue.\n").map_err(failed(&self.path))?;
         }
-        let mut store = Store { db, path, recent_runs: Default::default(), attachment_bytes: 0 };
+        let mut store =
+            Store { db, path, recent_runs: Default::default(), attachment_bytes: 0, lost_commits: 0 };
         store.tune()?;
+        // The checkpoint rewrites what a commit with a failed fsync may have left only in the kernel's cache.
+        let frames =
+            store.row("PRAGMA wal_checkpoint(PASSIVE)", [], |row: &rusqlite::Row| row.get::<_, i64>(1))?;
+        store.lost_commits =
+            frames.and_then(|frames| frames.try_into().ok()).map_or(0, |frames| commits.lost_beyond(frames));
         store.check()?;
         store.attachment_bytes = store.value("SELECT sum(length(data)) FROM attachments", [])?.unwrap_or(0);
         Ok(store)
@@ -113,12 +120,10 @@ impl Store {
     fn tune(&self) -> Result<()> {
         let log_bytes = MAX_LOG_BYTES.min(self.space(None)?.capacity / 32);
         self.db.set_prepared_statement_cache_capacity(96);
-        // The checkpoint rewrites what a commit with a failed fsync may have left only in the kernel's cache.
         Ok(self.db.execute_batch(&format!(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
              PRAGMA temp_store = MEMORY; PRAGMA cache_size = -8192; PRAGMA cell_size_check = ON;
-             PRAGMA wal_autocheckpoint = {}; PRAGMA journal_size_limit = {};
-             PRAGMA wal_checkpoint(PASSIVE);",
+             PRAGMA wal_autocheckpoint = {}; PRAGMA journal_size_limit = {};",
             (log_bytes / PAGE_BYTES).max(1),
             2 * log_bytes,
         ))?)

@@ -145,3 +145,21 @@ async fn a_truncated_database_gives_up_what_it_still_holds_and_is_kept() {
     assert!(format!("{refusal:#}").contains("restore a backup"), "{refusal:#}");
     assert_eq!(fs::read(dir.path().join("queue.db")).unwrap(), healthy[..200]);
 }
+
+#[tokio::test]
+async fn damage_to_the_log_of_a_crashed_switch_is_reported() {
+    let mut rig = Rig::new(&manifests());
+    rig.jump(crate::engine::wall_clock() - rig.now);
+    for number in (0..40).step_by(2) {
+        rig.publish("app:in", Message { key: number.to_string().into(), ..text(body(number)) });
+    }
+    let [database, mut log] =
+        ["queue.db", "queue.db-wal"].map(|name| fs::read(rig.dir.path().join(name)).unwrap());
+    for is_damaged in [false, true] {
+        let (dir, middle) = (TempDir::new().unwrap(), log.len() / 2);
+        log[middle] ^= u8::from(is_damaged);
+        fs::write(dir.path().join("queue.db-wal"), &log).unwrap();
+        let (arrived, reported) = drain(dir.path(), &database).await.unwrap();
+        assert_eq!((arrived < 20, reported), (is_damaged, is_damaged));
+    }
+}

@@ -58,6 +58,7 @@ struct Machine {
 impl Machine {
     fn boot(&self) -> Result<Core> {
         let store = self.dir.open()?;
+        assert!(store.lost_commits == 0 || self.tuning.contains("NORMAL"), "a cut was taken for damage");
         store.run_sql(self.tuning)?;
         let mut core = Core::load(store, self.now, Arc::new(Metrics::new()), broadcast::Sender::new(1))?;
         let rare = route("rare", "app:in", "app:rare", "when: 'kind == \"rare\"'");
