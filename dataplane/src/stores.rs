@@ -196,7 +196,7 @@ impl Stores {
         let behind = match &state.current {
             Some(Current::Local) => (self.local.clone(), "the data directory".to_owned()),
             Some(Current::JetStream(running)) if running.note.store_id != new.store_id => {
-                (running.engine.clone(), format!("the stream {}", running.note.stream))
+                self.leaving(running)?
             }
             Some(Current::Absent(Some(old))) if old.store_id != new.store_id => {
                 if (&old.stream, &old.urls) != (&new.stream, &new.urls) {
@@ -215,20 +215,26 @@ impl Stores {
         Ok(Some(behind))
     }
 
+    /// Another replica could take a message just as this one leaves, and be left alone with it.
+    fn leaving(&self, running: &Running) -> anyhow::Result<(Engine, String)> {
+        let place = format!("the stream {}", running.note.stream);
+        ensure!(
+            self.metrics.replicas.get() <= 1,
+            "{place} stays in use until its other replicas have stopped"
+        );
+        Ok((running.engine.clone(), place))
+    }
+
     async fn move_to_local(&self, state: &mut State) -> anyhow::Result<()> {
         let behind = match &state.current {
             Some(Current::Absent(Some(old))) => bail!(elsewhere(old)),
             Some(Current::JetStream(running)) => {
-                let place = format!("the stream {}", running.note.stream);
+                let (engine, place) = self.leaving(running)?;
                 ensure_empty(
-                    running.engine.snapshot().await.with_context(|| format!("cannot look into {place}"))?,
+                    engine.snapshot().await.with_context(|| format!("cannot look into {place}"))?,
                     &place,
                 )?;
-                ensure!(
-                    self.metrics.replicas.get() <= 1,
-                    "{place} stays in use until its other replicas have stopped"
-                );
-                Some((running.engine.clone(), place))
+                Some((engine, place))
             }
             _ => None,
         };

@@ -244,3 +244,15 @@ def test_the_example_runs(nats, serve, request):
     turnout(a, "send", "app:shop", "an order")
     assert turnout(b, "recv", "app:billing", "--count", "1") == b"an order\n"
     eventually("each to count the other", lambda: a.metric("replicas") == b.metric("replicas") == 2)
+
+
+def test_lowering_the_size_deletes_nothing(nats, stream, serve):
+    def sized(size):
+        return manifest("Switch", "default", **on_jetstream(nats.urls, stream, 1, size=size)) + route()
+
+    switch = ready(serve(sized("2Gi")))
+    publish(switch, "kept")
+    reconfigure(switch, sized("1Gi"))
+    switch.crash_and_restart()
+    assert consume(ready(switch)) == ["kept"]
+    assert nats.api(f"STREAM.INFO.{stream}")["config"]["max_bytes"] == 2 << 30

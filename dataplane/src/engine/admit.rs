@@ -90,7 +90,7 @@ impl Core {
                 Err(fault) => return Ok(Outcome::Refused(fault)),
             };
         self.judge(door, message, verdicts)?;
-        let refusal = refusal_of(verdicts, &publish.source, publish.can_be_told);
+        let refusal = refusal_of(verdicts, &publish.source, publish.can_be_told, key.is_some());
         if Desk::is_charged(refusal.as_ref()) {
             self.desk.spend(&allowances);
         }

@@ -66,7 +66,7 @@ impl Replica {
             let recent = ledger.books.rounds.iter().rev().nth(1).map_or(0, |(at, _)| *at);
             let mut old: Vec<_> = ledger.contents().filter(|(at, ..)| *at < recent).collect();
             old.sort_unstable();
-            let mut left = 2 * outlook.round_bytes;
+            let mut left = (2 * outlook.round_bytes).min(outlook.room_to_move).max(BYTES_MOVED_PER_TURN);
             let chosen = old.into_iter().map_while(|(at, content, length)| {
                 let before = left;
                 left = left.saturating_sub(length.max(super::ledger::BOOKKEEPING_BYTES));

@@ -127,12 +127,10 @@ pub async fn stream(client: Client, settings: &JetStream, subjects: &Subjects) -
         keeps_everything && found.discard == DiscardPolicy::New,
         "the stream {name} has been given limits that delete messages: remove them"
     );
-    if (found.num_replicas, found.max_bytes) != (wanted.num_replicas, wanted.max_bytes) {
-        let changed = stream::Config {
-            num_replicas: wanted.num_replicas,
-            max_bytes: wanted.max_bytes,
-            ..found.clone()
-        };
+    // NATS meets a lower limit by deleting the oldest messages, so the stream only grows. Below zero is no limit.
+    let max_bytes = if found.max_bytes < 0 { found.max_bytes } else { found.max_bytes.max(wanted.max_bytes) };
+    if (found.num_replicas, found.max_bytes) != (wanted.num_replicas, max_bytes) {
+        let changed = stream::Config { num_replicas: wanted.num_replicas, max_bytes, ..found.clone() };
         context.update_stream(changed).await.with_context(|| format!("cannot change the stream {name}"))?;
     }
     Ok(stream)

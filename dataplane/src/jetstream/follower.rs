@@ -57,6 +57,7 @@ impl Follower {
     /// Appends an entry, and reads up to it. So the ledger then has all that any replica had acknowledged.
     pub(super) async fn commit(&mut self, header: Header, ops: &[Op], cargo: Bytes) -> Result<Effects> {
         self.awaited = (header, None);
+        self.ledger.count_ops(ops.len());
         let ops = if ops.is_empty() { Bytes::new() } else { encode(&ops).into() };
         let at = self.journal.write_entry(header, ops, cargo).await?;
         if at <= self.ledger.books.position {

@@ -70,7 +70,7 @@ impl Replica {
                     // The ledger will find the same, unless it forgets in this very moment.
                     return Err(Fault::new(Code::Unavailable, "publish this message again"));
                 }
-                self.screen(&publish, &mut ways, message, &mut allowances)
+                self.screen(&publish, &mut ways, message, item.key.is_some(), &mut allowances)
             });
             items.push(item);
             senders.push((sender, allowances));
@@ -104,6 +104,7 @@ impl Replica {
         publish: &Publish,
         ways: &mut [Way],
         mut message: Message,
+        has_key: bool,
         spent: &mut Vec<Allowance>,
     ) -> Result<Passed, Fault> {
         let ledger = &self.follower.ledger;
@@ -129,7 +130,7 @@ impl Replica {
             verdict.if_room(|priority| room.admits(cost, priority, way.backlog_bytes))
         });
         let verdicts: Vec<_> = verdicts.collect();
-        let refusal = refusal_of(&verdicts, &publish.source, publish.can_be_told);
+        let refusal = refusal_of(&verdicts, &publish.source, publish.can_be_told, has_key);
         room.spend(if refusal.is_none() { cost } else { 0 });
         self.turn.room = Some(room);
         self.desk.spend(&allowances);

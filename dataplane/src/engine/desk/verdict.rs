@@ -62,15 +62,16 @@ impl Verdict {
     }
 }
 
-/// Whether the message is refused whole, with nothing stored.
-pub fn refusal_of(verdicts: &[Verdict], source: &Address, can_be_told: bool) -> Option<Fault> {
+/// Whether the message is refused whole, with nothing stored. A destination without room gets no dead
+/// letter, so one with a duplicate key is: its resend could never make up for that. All that is relayed has one.
+pub fn refusal_of(verdicts: &[Verdict], source: &Address, can_be_told: bool, has_key: bool) -> Option<Fault> {
     let mut routed = verdicts.iter().filter(|verdict| verdict.is_routed()).peekable();
     let Some(first) = routed.peek().copied() else {
         return Some(Fault::new(Code::NoRoute, format!("no Route takes this message from {source}")));
     };
     let all_full = routed.all(|verdict| matches!(verdict.refusal(), Some(Code::QueueFull | Code::StoreFull)));
     let no_room = verdicts.iter().any(|verdict| matches!(verdict, Verdict::NoRoom));
-    if no_room && (all_full || !can_be_told) {
+    if no_room && (all_full || has_key || !can_be_told) {
         let cause = "the switch's store is nearly full; drain its backlog or enlarge it";
         return Some(Fault::new(Code::StoreFull, cause));
     }

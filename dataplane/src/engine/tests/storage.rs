@@ -161,3 +161,19 @@ fn one_routes_dead_letters_do_not_stop_the_others() {
     assert!(fill(&mut rig, "app:flood", &block()) < 5, "a restart forgot whose letters they are");
     assert_eq!(refusal(&rig.publish("app:in", block())), None);
 }
+
+#[test]
+fn a_destination_without_room_is_left_out_only_if_a_resend_could_reach_it() {
+    let routes = route("fan", "app:in", "app:absent, app:out", "") + &switch("storage: {size: 16Mi}");
+    let mut rig = Rig::new(&routes);
+    let partly = (0..1000).find_map(|_| {
+        let outcome = rig.publish("app:in", block());
+        assert_eq!(rig.consume("app:out").len(), 1);
+        matches!(outcome, Outcome::Accepted { deliveries: 1, .. }).then_some(outcome)
+    });
+    assert!(matches!(partly, Some(Outcome::Accepted { refused, .. }) if refused[0].code == Code::StoreFull));
+    assert_eq!(
+        refusal(&rig.publish("app:in", Message { key: "1".into(), ..block() })),
+        Some(Code::StoreFull)
+    );
+}

@@ -152,7 +152,7 @@ impl Ledger {
             now: header.now,
             receivers,
         };
-        self.count_entry(ops.len(), cargo);
+        self.count_entry(cargo);
         let applied = ops.into_iter().map(|op| self.obey(header.session, op, cargo)).collect();
         Some(Effects { applied, news: std::mem::take(&mut self.news) })
     }

@@ -80,7 +80,7 @@ impl Ledger {
             tally.within(*quota, key, self.depths(key, *lane), verdict)
         });
         let verdicts: Vec<_> = within_quotas.collect();
-        if let Some(fault) = refusal_of(&verdicts, &batch.source, batch.can_be_told) {
+        if let Some(fault) = refusal_of(&verdicts, &batch.source, batch.can_be_told, item.key.is_some()) {
             return (Outcome::Refused(fault), Vec::new());
         }
         let (seq, now) = (self.books.next_seq, self.now);

@@ -22,14 +22,21 @@ pub struct Outlook {
     pub last_round: Position,
     /// How much is written between two rounds.
     pub round_bytes: u64,
+    /// Copies are written before the cut that frees their originals, and must not fill the stream.
+    pub room_to_move: u64,
     pub is_due: bool,
     /// Old content keeps too much of the stream from being cut off.
     pub sprawls: bool,
 }
 
 impl Ledger {
-    pub(super) fn count_entry(&mut self, ops: usize, cargo: &[Extent]) {
-        self.books.written += BOOKKEEPING_BYTES + 64 * ops as u64 + length_of(cargo);
+    pub(super) fn count_entry(&mut self, cargo: &[Extent]) {
+        self.books.written += BOOKKEEPING_BYTES + length_of(cargo);
+    }
+
+    /// One operation may describe a whole batch, so they are counted by their encoded length.
+    pub fn count_ops(&mut self, bytes: usize) {
+        self.books.written += bytes as u64;
     }
 
     fn live_bytes(&self) -> u64 {
@@ -62,7 +69,14 @@ impl Ledger {
         let (last_round, written) = self.books.rounds.back().copied().unwrap_or_default();
         let round_bytes = SHORTEST_ROUND_BYTES + 3 * self.checkpoint_bytes();
         let sprawls = self.stream_bytes() > (2 * self.live_bytes() + 3 * round_bytes).min(size - size / 4);
-        Outlook { last_round, round_bytes, is_due: self.books.written - written >= round_bytes, sprawls }
+        let room_to_move = size.saturating_sub(self.stream_bytes() + 2 * self.checkpoint_bytes()) / 2;
+        Outlook {
+            last_round,
+            round_bytes,
+            room_to_move,
+            is_due: self.books.written - written >= round_bytes,
+            sprawls,
+        }
     }
 
     pub fn place_of(&self, content: Content) -> Option<&[Extent]> {

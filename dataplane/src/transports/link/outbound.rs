@@ -11,7 +11,10 @@ use super::{
     Direction, Link, Role,
     pump::{Queue, Way},
 };
-use crate::engine::{Engine, Selector, Subscribe, Subscription};
+use crate::{
+    engine::{Engine, Selector, Subscribe, Subscription},
+    memory::Charge,
+};
 
 pub(super) struct Outbound<'a> {
     pub link: &'a Link,
@@ -23,6 +26,8 @@ pub(super) struct NearQueue {
     engine: Engine,
     owner: Text,
     subscription: Subscription,
+    /// What was last taken counts as unsent until the pump asks for more.
+    held: Vec<Charge>,
 }
 
 /// The message as the application published it. The switch keeps no application's id, so the outbox's
@@ -72,7 +77,7 @@ impl Way for Outbound<'_> {
             capabilities: Capabilities::default(),
             credit: Credit::default(),
         });
-        Ok(NearQueue { engine, owner, subscription })
+        Ok(NearQueue { engine, owner, subscription, held: Vec::new() })
     }
 
     async fn publish(&self, deliveries: Vec<Delivery>) -> Result<Vec<Outcome>, Fault> {
@@ -94,10 +99,13 @@ impl Queue for NearQueue {
     }
 
     async fn take(&mut self) -> Result<Vec<Delivery>, Fault> {
+        self.held.clear();
         let first = self.subscription.next().await;
+        self.held.push(self.subscription.take_charge());
         let mut deliveries =
             first.ok_or_else(|| Fault::new(Code::Unavailable, "the store is being reopened"))?;
         while let Some(Some(mut more)) = self.subscription.next().now_or_never() {
+            self.held.push(self.subscription.take_charge());
             deliveries.append(&mut more);
         }
         Ok(deliveries)
