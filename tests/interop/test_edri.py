@@ -141,7 +141,9 @@ def test_status_has_the_shape_of_edris_own(serve, python):
     assert any("Ready for new connections" in line for line in reference.stdout)
     switch = serve(env=places)
     dial = "import uuid, time; from edri.router.connector.socket import Socket\n"
-    dial += "link, own = Socket(), uuid.uuid1(); link.reconnect(own); link.send_demands(own, set(), set())\n"
+    dial += (
+        "link, own = Socket(), uuid.UUID(int=1); link.reconnect(own); link.send_demands(own, set(), set())\n"
+    )
     dial += "time.sleep(120)"
 
     def status_with_a_router(port, url):

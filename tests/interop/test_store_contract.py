@@ -229,14 +229,14 @@ def test_large_messages_and_attachments_survive_a_crash_and_equal_ones_count_onc
     assert a.metric("attachment_bytes") == 0
 
 
-def test_what_a_vanished_receiver_held_goes_back_with_no_attempt_spent(store):
-    a, b = store.start(route())
+def test_what_a_vanished_receiver_was_working_on_has_failed_and_comes_back(store):
+    a, b = store.start(route(retry={"backoff": ["50ms"]}))
     # More than a pipe holds, so that the receiver cannot write it out and acknowledge it.
     publish(b, "x" * (1 << 20))
     with subprocess.Popen(command(a, "recv", "app:out"), stdout=subprocess.PIPE) as stuck:
         eventually("the hand-over", lambda: b.metric('queue_depth{state="attempting"}') == 1)
         stuck.kill()
-    assert [message["attempt"] for message in receive(b, wait=WAIT)] == [1]
+    assert [message["attempt"] for message in receive(b, wait=WAIT)] == [2]
 
 
 def test_the_verified_workload_passes_over_the_link_protocol(store):

@@ -29,6 +29,7 @@ use crate::{
 const MAX_MESSAGES: usize = 10_000;
 /// A response ends with the message that takes it past this.
 const RESPONSE_BYTES: u64 = 4 << 20;
+const MAX_IGNORED_BYTES: usize = 1024;
 const MAX_SETTLE_BYTES: usize = 1 << 20;
 const DEFAULT_LEASE: Duration = Duration::from_secs(30);
 const MAX_WAIT: Duration = Duration::from_mins(5);
@@ -107,8 +108,11 @@ pub async fn receive(
     State(switch): State<Switch>,
     ActingAs(credential, destination): ActingAs,
     query: Result<Query<ReceiveQuery>, QueryRejection>,
+    body: Body,
 ) -> ApiResult<Response> {
     let (messages, wait, lease) = query?.0.checked()?;
+    // Some clients send `{}`. Left unread, it would reset the connection and could cut the answer short.
+    drop(body::read(&switch, body, MAX_IGNORED_BYTES).await?);
     let mut config = switch.watch_config();
     let still_allowed = || switch.renew(&credential)?.check(&destination);
     let mut subscription = switch.engine.subscribe(Subscribe {

@@ -162,13 +162,20 @@ impl Server {
     }
 
     pub async fn run(&mut self) {
-        let log = fs::File::create(self.path("log")).unwrap();
-        let mut child = self.serve_command().stderr(log).spawn().unwrap();
+        let spawn =
+            || self.serve_command().stderr(fs::File::create(self.path("log")).unwrap()).spawn().unwrap();
+        let mut child = spawn();
         eventually("the switch to start", async || {
-            assert!(child.try_wait().unwrap().is_none(), "the switch exited:\n{}", self.log());
+            if child.try_wait().unwrap().is_some() {
+                // While it was down, another test may have been given one of its ports for a while.
+                assert!(self.log().contains("Address already in use"), "the switch exited:\n{}", self.log());
+                child = spawn();
+            }
             self.logged("started").pop()
         })
         .await;
+        // Its pooled connections led to the process that has ended.
+        self.http = http_client().build().unwrap();
         let listeners = self.logged("listening").into_iter().map(|line| {
             (
                 line["interface"].as_str().unwrap().to_owned(),
