@@ -5,7 +5,7 @@ import json
 
 import pytest
 import yaml
-from kube import DEADLINE, REPOSITORY, TOOLBOX, CommandFailed, as_list, built_in, eventually
+from kube import DEADLINE, REPOSITORY, TOOLBOX, CommandFailed, as_list, built_in, eventually, resource
 
 SIDECAR = "turnout-sidecar"
 
@@ -81,8 +81,9 @@ def test_the_key_is_mounted_in_the_sidecar_alone_and_a_copy_of_the_pod_gets_no_s
 
 
 def test_a_pod_is_denied_another_namespace_s_key_and_an_outbox_that_dies_with_it(tenant, release):
-    with pytest.raises(CommandFailed, match=f'namespace {release.name} has none called "shop"'):
-        admitted(release, pod("shop"))
+    tenant.apply(resource("SwitchSecret", "tenants-own"))
+    with pytest.raises(CommandFailed, match=f'namespace {release.name} has none called "tenants-own"'):
+        admitted(release, pod("tenants-own"))
     with pytest.raises(CommandFailed, match="dies with the pod"):
         admitted(
             tenant, pod("shop", {"turnout.dev/outbox": "box"}, volumes=[{"name": "box", "emptyDir": {}}])
