@@ -196,7 +196,7 @@ impl Stores {
         let behind = match &state.current {
             Some(Current::Local) => (self.local.clone(), "the data directory".to_owned()),
             Some(Current::JetStream(running)) if running.note.store_id != new.store_id => {
-                self.leaving(running)?
+                return self.leaving(running).await.map(Some);
             }
             Some(Current::Absent(Some(old))) if old.store_id != new.store_id => {
                 if (&old.stream, &old.urls) != (&new.stream, &new.urls) {
@@ -215,9 +215,14 @@ impl Stores {
         Ok(Some(behind))
     }
 
-    /// Another replica could take a message just as this one leaves, and be left alone with it.
-    fn leaving(&self, running: &Running) -> anyhow::Result<(Engine, String)> {
+    /// A stream in use, with its name, if it may be left.
+    async fn leaving(&self, running: &Running) -> anyhow::Result<(Engine, String)> {
         let place = format!("the stream {}", running.note.stream);
+        ensure_empty(
+            running.engine.snapshot().await.with_context(|| format!("cannot look into {place}"))?,
+            &place,
+        )?;
+        // Another replica could take a message just as this one leaves, and be left alone with it.
         ensure!(
             self.metrics.replicas.get() <= 1,
             "{place} stays in use until its other replicas have stopped"
@@ -228,14 +233,7 @@ impl Stores {
     async fn move_to_local(&self, state: &mut State) -> anyhow::Result<()> {
         let behind = match &state.current {
             Some(Current::Absent(Some(old))) => bail!(elsewhere(old)),
-            Some(Current::JetStream(running)) => {
-                let (engine, place) = self.leaving(running)?;
-                ensure_empty(
-                    engine.snapshot().await.with_context(|| format!("cannot look into {place}"))?,
-                    &place,
-                )?;
-                Some((engine, place))
-            }
+            Some(Current::JetStream(running)) => Some(self.leaving(running).await?),
             _ => None,
         };
         // The data directory takes nothing before the move is certain, or both stores could end up with a backlog.
