@@ -140,23 +140,36 @@ def test_status_has_the_shape_of_edris_own(serve, python):
     reference = python(2, "-m", "edri.switch.switch", env={**places, **ports})
     assert any("Ready for new connections" in line for line in reference.stdout)
     switch = serve(env=places)
-    dial = "import uuid, time; from edri.router.connector.socket import Socket\n"
-    dial += (
-        "link, own = Socket(), uuid.UUID(int=1); link.reconnect(own); link.send_demands(own, set(), set())\n"
-    )
-    dial += "time.sleep(120)"
+    # The size of pickled demands differs from one process to the next, so the router says what it sent.
+    dial = """
+import pickle, time, uuid
+from edri.router.connector import socket
+
+def dumps(demands):
+    payload = pickle.dumps(demands)
+    print("sent", len(payload), flush=True)
+    return payload
+
+socket.dumps = dumps
+link, own = socket.Socket(), uuid.UUID(int=1)
+link.reconnect(own)
+link.send_demands(own, set(), set())
+time.sleep(120)
+"""
 
     def status_with_a_router(port, url):
-        python(2, "-c", dial, env={**places, "EDRI_SWITCH_PORT": str(port)})
+        router = python(2, "-c", dial, env={**places, "EDRI_SWITCH_PORT": str(port)})
+        sent = next(int(line.split()[1]) for line in router.stdout if line.startswith("sent "))
 
         def ready():
             status = json.load(DIRECT.open(url, timeout=PATIENCE))
             return any(router["has_demands"] for router in status["connections"]) and status
 
-        return eventually("a router's demands", ready)
+        status = eventually("a router's demands", ready)
+        assert status["connections"][0]["demands_bytes"] == sent
+        return status
 
     theirs = status_with_a_router(port, f"http://127.0.0.1:{status_port}/status")
     ours = status_with_a_router(switch.ports["edri"], switch.url("status", "/status"))
     assert shape(ours) == shape(theirs)
     assert shape(ours["connections"][0]) == shape(theirs["connections"][0])
-    assert ours["connections"][0]["demands_bytes"] == theirs["connections"][0]["demands_bytes"]
