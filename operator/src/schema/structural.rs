@@ -1,6 +1,6 @@
 //! From a Rust type to the kind of schema that Kubernetes calls structural.
 
-use kube::core::schema::StructuralSchemaRewriter;
+use kube_core::schema::StructuralSchemaRewriter;
 use schemars::{JsonSchema, Schema, generate::SchemaSettings, transform::RecursiveTransform};
 use serde_json::{Value, json};
 
