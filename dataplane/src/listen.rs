@@ -41,7 +41,7 @@ pub fn raise_descriptor_limit() {
     }
 }
 
-/// `interface` names the listener in logs and metrics.
+/// `interface` names the listener in logs, in metrics and in its flag.
 pub fn bind(interface: &'static str, address: SocketAddr) -> anyhow::Result<TcpListener> {
     let listen = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
@@ -49,8 +49,7 @@ pub fn bind(interface: &'static str, address: SocketAddr) -> anyhow::Result<TcpL
         socket.bind(address)?;
         socket.listen(BACKLOG)
     };
-    let listener =
-        listen().with_context(|| format!("cannot listen on {address} for the {interface} port"))?;
+    let listener = listen().with_context(|| format!("cannot listen on {address} (--{interface}-port)"))?;
     tracing::info!(interface, address = %listener.local_addr()?, "listening");
     Ok(listener)
 }

@@ -73,6 +73,16 @@ pub fn compile_whole(resources: &Resources, previous: Option<&Config>) -> anyhow
     if config.problems().is_empty() { Ok(config) } else { Err(one_per_line(config.problems())) }
 }
 
+/// What is amiss with a config that a switch in this mode runs on.
+pub fn warnings(config: &Config, mode: Mode) -> Vec<String> {
+    let development = mode == Mode::Development;
+    let unenforced = (development && config.clients().next().is_some())
+        .then(|| "still in development mode: restart the switch for SwitchSecrets to take effect".to_owned());
+    // In development mode every app: address is served, which the config cannot know.
+    let others = config.warnings().iter().filter(|warning| !(development && warning.is_about_clients()));
+    unenforced.into_iter().chain(others.map(Problem::to_string)).collect()
+}
+
 /// What a config is made of, and where that is read from.
 struct Sources {
     paths: Vec<PathBuf>,
@@ -102,7 +112,8 @@ impl Sources {
 pub struct Manifests {
     sources: Sources,
     watch: FileWatch,
-    content: Content,
+    /// None after a read that failed.
+    content: Option<Content>,
     config: Arc<Config>,
 }
 
@@ -111,7 +122,7 @@ impl Manifests {
         let sources = Sources { paths, edri };
         // A file that is missing is better named by the read than by the watch.
         let (watch, content) = (FileWatch::new(&sources.watched()), sources.read()?);
-        Ok(Self { watch: watch?, config: sources.compile(&content, None)?, sources, content })
+        Ok(Self { watch: watch?, config: sources.compile(&content, None)?, sources, content: Some(content) })
     }
 
     pub fn has_switch_secrets(&self) -> bool {
@@ -126,8 +137,10 @@ impl Manifests {
             while !self.sources.watched().is_empty() {
                 self.watch.changed().await;
                 if let Err(error) = self.reload(&shared).await {
+                    let error = format!("{error:#}");
+                    shared.refused_files.send_replace(Some(error.clone()));
                     shared.metrics.reload_failures.inc();
-                    tracing::error!(error = format!("{error:#}"), "keeping the old config");
+                    tracing::error!(error, "keeping the old config");
                 }
             }
         });
@@ -135,24 +148,19 @@ impl Manifests {
     }
 
     async fn reload(&mut self, switch: &Switch) -> anyhow::Result<()> {
-        let content = tokio::task::block_in_place(|| self.sources.read())?;
-        if content == self.content {
+        let before = self.content.take();
+        let content = self.content.insert(tokio::task::block_in_place(|| self.sources.read())?);
+        if before.as_ref() == Some(content) {
             return Ok(());
         }
-        self.content = content;
-        self.config =
-            tokio::task::block_in_place(|| self.sources.compile(&self.content, Some(&self.config)))?;
-        if switch.mode == Mode::Development && self.has_switch_secrets() {
-            tracing::warn!("still in development mode: restart the switch for SwitchSecrets to take effect");
-        }
+        self.config = tokio::task::block_in_place(|| self.sources.compile(content, Some(&self.config)))?;
+        switch.refused_files.send_replace(None);
         self.apply(switch).await
     }
 
     async fn apply(&self, switch: &Switch) -> anyhow::Result<()> {
         switch.apply(self.config.clone()).await?;
-        // In development mode every app: address is served, which the config cannot know.
-        let matters = |warning: &&Problem| switch.mode == Mode::Authenticated || !warning.is_about_clients();
-        self.config.warnings().iter().filter(matters).for_each(|warning| tracing::warn!("{warning}"));
+        warnings(&self.config, switch.mode).iter().for_each(|warning| tracing::warn!("{warning}"));
         tracing::info!(routes = self.config.routes().count(), "config applied");
         Ok(())
     }

@@ -44,6 +44,8 @@ pub struct Shared {
     pub memory: Memory,
     pub key_use: KeyUse,
     pub plugins: Plugins,
+    /// Why the files, as they are now, were not applied.
+    pub refused_files: watch::Sender<Option<String>>,
     /// Cancelled when the drain begins: take no new work, and finish what was begun.
     pub stopping: CancellationToken,
     tasks: TaskTracker,
@@ -71,6 +73,7 @@ impl Switch {
             memory: Memory::default(),
             key_use: KeyUse::default(),
             plugins,
+            refused_files: watch::Sender::new(None),
             stopping: CancellationToken::new(),
             tasks: TaskTracker::new(),
             config: watch::Sender::new(Arc::new(compile(&Resources::default(), None))),

@@ -19,7 +19,7 @@ use crate::{engine::Event, switch::Switch};
 pub struct Interest {
     /// Only the messages and deliveries of this Route
     #[arg(long, value_name = "NAME")]
-    route: Option<String>,
+    pub route: Option<String>,
 }
 
 impl Interest {

@@ -12,6 +12,7 @@ use utoipa::ToSchema;
 use crate::{
     engine::{Engine, State},
     http::error::ApiResult,
+    manifests,
     switch::{Mode, Switch},
     transports::plugin::PluginReport,
 };
@@ -59,7 +60,7 @@ pub struct Status {
     pub routes: usize,
     pub receivers: usize,
     pub store: StoreSpace,
-    /// The resources that are invalid.
+    /// The resources that are invalid, and why the latest change to the files was not applied.
     pub problems: Vec<String>,
     pub warnings: Vec<String>,
 }
@@ -79,7 +80,9 @@ pub async fn status(
 ) -> ApiResult<Json<Status>> {
     let (snapshot, config) = (switch.engine.snapshot().await?, switch.config());
     let (space, development) = (snapshot.space, switch.mode == Mode::Development);
-    let warnings = config.warnings().iter().filter(|warning| !(development && warning.is_about_clients()));
+    let refused = switch.refused_files.borrow().clone().unwrap_or_default();
+    let refused = refused.lines().map(|cause| format!("{cause} (the last valid files stay in force)"));
+    let invalid = config.problems().iter().map(Problem::to_string);
     Ok(Json(Status {
         node: config.name.clone(),
         node_id: node.id,
@@ -98,8 +101,8 @@ pub async fn status(
         routes: config.routes().count(),
         receivers: snapshot.receivers,
         store: StoreSpace { size_bytes: space.size, free_bytes: space.free, capacity_bytes: space.capacity },
-        problems: config.problems().iter().map(Problem::to_string).chain(switch.stores.problem()).collect(),
-        warnings: warnings.map(Problem::to_string).collect(),
+        problems: invalid.chain(refused).chain(switch.stores.problem()).collect(),
+        warnings: manifests::warnings(&config, switch.mode),
     }))
 }
 

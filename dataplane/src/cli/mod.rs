@@ -1,6 +1,7 @@
 //! The `turnout` command.
 
 mod admin;
+mod advice;
 mod bench;
 pub(crate) mod connect;
 mod output;
@@ -97,11 +98,11 @@ async fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Serve(options) => serve::run(*options).await,
         Command::Sidecar(options) => sidecar::run(*options).await,
-        Command::Send(send) => send.run().await,
-        Command::Recv(recv) => recv.run().await,
+        Command::Send(send) => send.run().await.map_err(advice::add),
+        Command::Recv(recv) => recv.run().await.map_err(advice::add),
         Command::PluginInstall(install) => install.run(),
         Command::PluginRun(plugin) => plugin.run().await,
-        Command::Bench(bench) => bench.run().await,
+        Command::Bench(bench) => bench.run().await.map_err(advice::add),
         Command::Admin(command) => command.run().await,
     }
 }

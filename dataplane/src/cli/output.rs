@@ -14,6 +14,8 @@ use serde::Serialize;
 
 /// A table's last column wraps to the terminal, but not into less than this.
 const NARROWEST: u16 = 24;
+/// How much of a destination's words a listing shows, in characters.
+const BRIEF: usize = 100;
 
 /// The reader has had enough, as `head` does. The command ends without complaint.
 #[derive(Debug, thiserror::Error)]
@@ -121,6 +123,14 @@ fn lay_out(mut table: Table) -> String {
         table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
     }
     table.trim_fmt()
+}
+
+/// The start of a text that may be a whole error page, for a row among many.
+pub fn brief(text: &str) -> String {
+    match text.char_indices().nth(BRIEF) {
+        Some((cut, _)) => format!("{}…", &text[..cut]),
+        None => text.to_owned(),
+    }
 }
 
 pub fn number(count: u64) -> String {

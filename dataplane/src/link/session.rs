@@ -6,7 +6,7 @@ use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesOrder
 use rangemap::RangeSet;
 use tokio::{sync::watch, time::sleep};
 use turnout_client::net::{Connection, FrameReader, FrameWriter, Heartbeat};
-use turnout_model::{Capabilities, Config};
+use turnout_model::{Capabilities, Config, Route};
 use turnout_wire::{
     Address, Code, Delivery, Fault, Settlement, Text,
     link::{Load, MAX_SUBSCRIPTIONS, Peer, Receipts, Reply, Request, Welcome},
@@ -16,7 +16,7 @@ use super::{Caller, End, INTERFACE, feeds::Feeds, intake::Intake, publish};
 use crate::{
     engine::{MAX_LEASE, Selector, Subscribe, Subscription},
     memory::{Output, Reservation},
-    switch::Switch,
+    switch::{Mode, Switch},
 };
 
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
@@ -230,6 +230,12 @@ impl<'a> Session<'a> {
         if self.feeds.len() >= MAX_SUBSCRIPTIONS {
             let cause = format!("a connection can have {MAX_SUBSCRIPTIONS} subscriptions");
             return Err(Fault::new(Code::BadRequest, cause));
+        }
+        // With credentials, a misspelt address has been refused above.
+        let is_destination =
+            |route: &Arc<Route>| route.spec.destinations.iter().any(|to| to.0 == destination);
+        if self.switch.mode == Mode::Development && !self.switch.config().routes().any(is_destination) {
+            tracing::warn!(address = destination.as_str(), "a receiver waits where no Route delivers");
         }
         let subscription = self.switch.engine.subscribe(Subscribe {
             selector: Selector::Destination(destination.clone()),

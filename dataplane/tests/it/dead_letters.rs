@@ -156,3 +156,26 @@ async fn a_letter_is_shown_as_text_and_its_body_can_be_had_exactly() {
     assert_eq!(server.reports(&format!("dlq replay {id}")).await["replayed"], 1);
     assert!(server.complains("dlq show 1").await.contains("no dead letter 1"));
 }
+
+#[tokio::test]
+async fn listings_give_the_start_of_an_error_page_and_show_gives_all_of_it() {
+    let server = Server::start(&orders()).await;
+    server.publish("app:shop", "1").await;
+    refuse(&server, "app:billing", &format!("<html> {} the end", "é".repeat(150))).await;
+    for listing in ["dlq list", "dlq count", "queue --state dead_letter"] {
+        let table = server.says(listing).await;
+        assert!(table.contains("<html> éé") && table.contains("é…") && !table.contains("the end"), "{table}");
+    }
+    assert!(server.says("dlq show 1").await.contains("the end"));
+}
+
+#[tokio::test]
+async fn a_misspelt_filter_does_not_pass_for_an_empty_queue() {
+    let server = Server::start(&orders()).await;
+    for command in ["dlq list", "dlq replay", "queue"] {
+        let notes = async |filter| text(server.attempt(&format!("{command} {filter}")).await.stderr);
+        assert_eq!(notes("--route ordrs").await, "note: there is no Route ordrs in force\n");
+        assert!(notes("--destination app:biling").await.contains("has the destination app:biling"));
+        assert_eq!(notes("--route orders --destination app:billing").await, "");
+    }
+}

@@ -35,7 +35,7 @@ async fn it_refuses_to_start_where_edris_switch_does() {
         ("STATUS_HOST", "::", "EDRI_SWITCH_STATUS_HOST: without a key"),
         ("PORT", "", "EDRI_SWITCH_PORT: \"\" is not a port number"),
         ("MAX_MESSAGE", "64M", "EDRI_SWITCH_MAX_MESSAGE: \"64M\" is not a number of bytes"),
-        ("PORT", &taken, "for the edri port: Address already in use"),
+        ("PORT", &taken, "(--edri-port): Address already in use"),
     ];
     for (name, value, cause) in cases {
         let server = stand_in(&[(name, value)]);
@@ -54,7 +54,7 @@ async fn a_taken_port_stops_turnout_but_not_the_stand_in() {
     {
         let mut plain = Server::new(&switch(""));
         plain.env.push((format!("TURNOUT_{variable}_PORT"), taken.clone()));
-        assert!(plain.refusal().await.contains(&format!("for the {interface} port: Address already in use")));
+        assert!(plain.refusal().await.contains(&format!("(--{interface}-port): Address already in use")));
         stand_in.env.extend(plain.env.pop());
     }
     stand_in.run().await;

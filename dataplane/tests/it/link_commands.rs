@@ -116,17 +116,55 @@ async fn credentials_come_from_files_and_mistakes_are_named() {
     run(&server, "send app:shop hi --key-file keys --ca-file tls.crt").await;
     let http_port = format!("send app:shop hi --server {}", server.address("http"));
     for (words, cause) in [
-        ("send app:shop hi", "needs a key, and none was given"),
+        ("send app:shop hi", "none was given\nhint: pass the key of a SwitchSecret with --key-file"),
+        ("send app:shop hi --key-file keys --ca-file tls.crt --server-name other", "with --server-name"),
+        ("send app:shop hi --server http://localhost:8880", "is not a server address"),
         ("send app:shop hi --key-file wrong", "does not accept this key"),
         ("send app:shop hi --key-file missing", "cannot use the key file missing"),
         ("send app:shop hi --key-file keys --ca-file keys", "holds no PEM certificate"),
         ("send app:billing hi --key-file keys", "FORBIDDEN"),
         ("send app:shop/unrouted hi --key-file keys", "NO_ROUTE"),
+        ("send app:shop/unrouted hi --key-file keys", "hint: the address is the sender's own"),
         ("recv app:billing --key-file keys", "FORBIDDEN"),
         (&http_port, "is not a link port: it speaks HTTP"),
     ] {
         assert_fails(&server, words, cause).await;
     }
+}
+
+#[tokio::test]
+async fn a_switch_that_is_not_running_is_named_with_a_remedy() {
+    // Bound and not listening, so that no other test can be given the port.
+    let closed = tokio::net::TcpSocket::new_v4().unwrap();
+    closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    for words in ["send app:shop hi", "recv app:billing", "bench"] {
+        let mut command = crate::support::turnout();
+        command.args(words.split(' ')).env("TURNOUT_SERVER", closed.local_addr().unwrap().to_string());
+        let error = outcome(&mut command).await.unwrap_err();
+        assert!(error.contains("Connection refused") && error.contains("hint: start a switch"), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_certificate_that_is_marked_as_an_authority_is_named_with_a_remedy() {
+    let mut server = Server::new(&orders());
+    server.use_tls();
+    let key = rcgen::KeyPair::generate().unwrap();
+    let mut marked = rcgen::CertificateParams::new(["localhost".to_owned()]).unwrap();
+    marked.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    fs::write(server.path("tls.crt"), marked.self_signed(&key).unwrap().pem()).unwrap();
+    fs::write(server.path("tls.key"), key.serialize_pem()).unwrap();
+    server.run().await;
+    assert_fails(&server, "send app:shop hi --ca-file tls.crt", "basicConstraints=CA:FALSE").await;
+}
+
+#[tokio::test]
+async fn a_receiver_on_a_misspelt_address_is_logged() {
+    let server = Server::start(&orders()).await;
+    run(&server, "recv app:billing --wait 1ms").await;
+    run(&server, "recv app:biling --wait 1ms").await;
+    let warnings = server.logged("a receiver waits where no Route delivers");
+    assert_eq!(Vec::from_iter(warnings.iter().map(|line| &line["address"])), ["app:biling"]);
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::TcpListener, sync::Arc};
 use rustix::process::Signal;
 use tokio::{sync::Mutex, task::JoinSet};
 
-use crate::support::{Server, eventually, json_of, manifest, orders};
+use crate::support::{Server, eventually, json_of, manifest, orders, switch_secret};
 
 #[tokio::test]
 async fn every_acknowledged_message_arrives_after_kills_under_load() {
@@ -77,6 +77,26 @@ async fn a_change_applies_live_and_an_invalid_or_empty_one_does_not() {
 }
 
 #[tokio::test]
+async fn the_status_shows_a_change_that_did_not_take_effect_until_it_is_undone() {
+    let server = Server::start(&orders()).await;
+    server.edit(&orders().replace("sources", "sorces"), "keeping the old config").await;
+    let status = server.says("status").await;
+    assert!(status.contains("Invalid") && status.contains("sorces"), "{status}");
+    server.reload(&orders()).await;
+    assert!(!server.says("status").await.contains("Invalid"));
+
+    std::fs::remove_file(server.path("manifests.yaml")).unwrap();
+    let shows = async |text| server.says("status").await.contains(text);
+    eventually("the missing file to show", async || shows("cannot read manifests.yaml").await.then_some(()))
+        .await;
+    server.reload(&orders()).await;
+    assert!(!shows("Invalid").await);
+
+    server.reload(&(orders() + &switch_secret("shop"))).await;
+    assert!(shows("restart the switch for SwitchSecrets to take effect").await);
+}
+
+#[tokio::test]
 async fn each_refusal_to_start_names_its_cause() {
     let malformed =
         Server::new(&manifest("Route", "orders", "sources: ['shop'], destinations: ['app:billing']"));
@@ -93,7 +113,7 @@ async fn each_refusal_to_start_names_its_cause() {
         crowded
             .refusal()
             .await
-            .contains(&format!("cannot listen on {taken} for the http port: Address already in use"))
+            .contains(&format!("cannot listen on {taken} (--http-port): Address already in use"))
     );
 
     let running = Server::start(&orders()).await;

@@ -100,7 +100,7 @@ impl Options {
         let parts = self
             .server
             .rsplit_once(':')
-            .filter(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+            .filter(|(host, port)| !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok());
         let (host, _) = parts.ok_or_else(|| Error::BadAddress(self.server.clone()))?;
         let Some(Authority(config)) = self.authority.clone() else { return Ok(None) };
         let name = self.server_name.as_deref().unwrap_or(host.trim_matches(['[', ']']));
@@ -150,7 +150,7 @@ mod tests {
 
     #[test]
     fn an_address_needs_a_host_and_a_port() {
-        for server in ["localhost", ":8900", "localhost:http", "http://localhost"] {
+        for server in ["localhost", ":8900", "localhost:http", "http://localhost:8880"] {
             assert!(matches!(Options::new(server).tls(), Err(Error::BadAddress(_))), "{server}");
         }
     }

@@ -22,7 +22,7 @@ use crate::{
         letters::Letter,
         queue::{Listing, Trace},
     },
-    cli::output::{self, age, counted, joined, moment, number, or_empty},
+    cli::output::{self, age, brief, counted, joined, moment, number, or_empty},
 };
 
 const LETTER: &str = "dead letter";
@@ -112,7 +112,8 @@ impl Command {
     pub async fn run(self) -> Result<()> {
         match self {
             Self::List { common, paging, filter } => {
-                let listing = paging.list(&common.connect().await?, "dead-letters", &filter).await?;
+                let listing =
+                    paging.list(&common.connect_for(&filter).await?, "dead-letters", &filter).await?;
                 common.report(&listing, describe_listing)?;
                 if !common.json {
                     mention_more(&listing);
@@ -143,7 +144,7 @@ fn describe_listing(listing: &Listing) -> String {
             letter.route.clone(),
             letter.destination.to_string(),
             or_empty(letter.reason),
-            letter.detail.clone(),
+            brief(&letter.detail),
         ]
     });
     output::table(["LETTER", "AGE", "ROUTE", "DESTINATION", "REASON", "DETAIL"], rows)
@@ -227,7 +228,7 @@ struct Counted {
 
 impl Choice {
     async fn count(&self) -> Result<Counted> {
-        let (client, mut letters) = (self.common.connect().await?, Vec::new());
+        let (client, mut letters) = (self.common.connect_for(&self.filter).await?, Vec::new());
         for name in &self.names {
             letters.extend(name.letters(&client).await?.iter().map(u64::to_string));
         }
@@ -279,7 +280,7 @@ fn describe_kept(report: &BulkReport) -> String {
             kept.route.clone(),
             kept.destination.to_string(),
             kept.reason.to_string(),
-            kept.detail.clone(),
+            brief(&kept.detail),
         ]
     });
     output::table(["COUNT", "ROUTE", "DESTINATION", "REASON", "FOR EXAMPLE"], rows)

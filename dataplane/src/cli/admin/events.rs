@@ -9,7 +9,10 @@ use reqwest::Method;
 use serde_json::{Map, Value};
 
 use super::Common;
-use crate::{admin::events::Interest, cli::output};
+use crate::{
+    admin::{events::Interest, filter::Filter},
+    cli::output,
+};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -21,7 +24,8 @@ pub struct Options {
 
 impl Options {
     pub async fn run(self) -> Result<()> {
-        let client = self.common.connect().await?;
+        let filter = Filter { route: self.interest.route.clone(), ..Filter::default() };
+        let client = self.common.connect_for(&filter).await?;
         let mut events = pin!(client.events(Method::GET, &["events"], &self.interest).await?);
         output::remark("Following events; Ctrl-C stops.");
         while let Some((name, data)) = events.try_next().await? {

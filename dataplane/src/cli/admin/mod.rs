@@ -19,6 +19,7 @@ use serde::Serialize;
 use turnout_model::parse_keys;
 
 use super::{Cli, DataDirOption, output};
+use crate::admin::{filter::Filter, overview::Routes};
 use client::Client;
 
 #[derive(clap::Subcommand)]
@@ -92,6 +93,27 @@ pub struct Common {
 impl Common {
     async fn connect(&self) -> Result<Client> {
         Client::connect(&self.data_dir.path()?).await
+    }
+
+    /// Points out names that the config lacks, since a misspelt one would look like an empty queue.
+    async fn connect_for(&self, filter: &Filter) -> Result<Client> {
+        let client = self.connect().await?;
+        // EDRI's own Routes and its mailboxes are in no manifest.
+        let name = filter.route.as_ref().filter(|name| !name.starts_with('@'));
+        let address = filter.destination.as_ref().filter(|address| address.protocol() != "edri");
+        if name.is_none() && address.is_none() {
+            return Ok(client);
+        }
+        let Routes { routes } = client.get(&["routes"], &()).await?;
+        if let Some(name) = name.filter(|name| !routes.iter().any(|route| route.name == **name)) {
+            output::remark(format_args!("note: there is no Route {name} in force"));
+        }
+        if let Some(address) =
+            address.filter(|address| !routes.iter().any(|route| route.destinations.contains(address)))
+        {
+            output::remark(format_args!("note: no Route in force has the destination {address}"));
+        }
+        Ok(client)
     }
 
     fn report<T: Serialize>(&self, report: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {

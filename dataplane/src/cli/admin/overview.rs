@@ -43,7 +43,8 @@ fn describe_status(status: &Status) -> String {
 pub async fn routes(common: &Common) -> Result<()> {
     common.report(&common.connect().await?.get(&["routes"], &()).await?, |Routes { routes }| {
         if routes.is_empty() {
-            return "There are no Routes, so no message travels.".to_owned();
+            return "There are no Routes, so only EDRI routers of one SwitchSecret reach each other."
+                .to_owned();
         }
         output::table(
             ["ROUTE", "SOURCES", "DESTINATIONS", "OPEN", "DELIVERED", "RULES"],

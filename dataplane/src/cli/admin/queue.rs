@@ -81,7 +81,7 @@ impl Options {
             state.is_some() || self.filter == Filter { route, destination, ..Filter::default() },
             "--reason, --older-than and --newer-than filter a listing: add --state, such as --state pending"
         );
-        let client = self.common.connect().await?;
+        let client = self.common.connect_for(&self.filter).await?;
         if !self.watch {
             let view = self.fetch(&client).await?;
             self.common.report(&view, describe)?;
@@ -172,7 +172,7 @@ fn delivery_row(delivery: &Delivery) -> [String; 6] {
         delivery.route.clone(),
         delivery.destination.to_string(),
         number(delivery.attempts.into()),
-        note(delivery),
+        output::brief(&note(delivery)),
     ]
 }
 
