@@ -14,10 +14,13 @@ RUN target=$(rustc --print host-tuple) \
  && built=target/$target/$(if [ "$PROFILE" = dev ]; then echo debug; else echo "$PROFILE"; fi) \
  && install -D -s -t /out/usr/local/bin "$built/turnout" "$built/turnout-operator" \
  && install -D -m 644 -t /out/etc/ssl/certs /etc/ssl/certs/ca-certificates.crt \
- && install -D -m 644 -t /out/usr/share/doc/turnout LICENSE
+ && install -D -m 644 -t /out/usr/share/doc/turnout LICENSE \
+ && mkdir /empty
 
 FROM scratch
 COPY --from=build /out /
+# A named volume that is mounted here takes this owner.
+COPY --from=build --chown=65532:65532 /empty /data
 ENV PATH=/usr/local/bin
 USER 65532:65532
 ENTRYPOINT ["turnout"]

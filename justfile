@@ -10,6 +10,7 @@ serve:
 test:
     cargo test --workspace
 
+# Formatting and lints
 lint:
     .ci/lint
 
@@ -26,9 +27,14 @@ interop *args:
 cluster *args:
     tests/cluster/run {{args}}
 
+# Install it in each way that a user can; needs root
+installs *args:
+    tests/install/run {{args}}
+
 # Compare with other brokers
 bench *args:
     bench/run {{args}}
 
+# Everything that a change must pass; needs root
 ci:
     .ci/run

@@ -27,4 +27,4 @@ jobs:
       - run: docker build -t localhost/turnout:test . && kind load docker-image localhost/turnout:test
       - run: sudo .ci/install
       - run: python3 -m venv venv && venv/bin/pip install -r tests/cluster/requirements.txt
-      - run: TOOLBOX_IMAGE=busybox:1.37 venv/bin/pytest tests/cluster
+      - run: TOOLBOX_IMAGE=busybox:1.37 NATS_IMAGE=nats:2.10 venv/bin/pytest tests/cluster

@@ -15,13 +15,19 @@ jobs:
     env: {ARCH: "${{ matrix.arch }}"}
     steps:
       - uses: actions/checkout@v4
+      - name: Check the tag and the registry
+        env: {REGISTRY: "${{ vars.REGISTRY }}"}
+        run: |
+          : "${REGISTRY:?set the repository variable REGISTRY to a registry that takes the token of this workflow}"
+          grep -qxF "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml || { echo "Cargo.toml has another version"; exit 1; }
       - uses: docker/login-action@v3
         with: {registry: "${{ vars.REGISTRY }}", username: "${{ github.actor }}", password: "${{ secrets.GITHUB_TOKEN }}"}
       - name: Build the image, and take its static binaries
         env: {REGISTRY: "${{ vars.REGISTRY }}"}
         run: |
           image=$REGISTRY/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}-$ARCH
-          docker build -t "$image" . && docker push "$image"
+          docker build -t "$image" .
+          docker push "$image"
           docker cp "$(docker create "$image"):/usr/local/bin" bin
           tar -czf "turnout-$GITHUB_REF_NAME-linux-$ARCH.tar.gz" LICENSE -C bin turnout turnout-operator
       - uses: actions/upload-artifact@v4
@@ -38,7 +44,6 @@ jobs:
         with: {merge-multiple: true}
       - uses: docker/login-action@v3
         with: {registry: "${{ vars.REGISTRY }}", username: "${{ github.actor }}", password: "${{ secrets.GITHUB_TOKEN }}"}
-      # The repository variable REGISTRY names a container registry that takes the workflow's token.
       - name: Join the images, package the chart, and release
         env: {REGISTRY: "${{ vars.REGISTRY }}", GH_TOKEN: "${{ github.token }}"}
         run: |

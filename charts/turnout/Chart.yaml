@@ -6,3 +6,4 @@ version: 0.1.0
 appVersion: 0.1.0
 kubeVersion: ">=1.30.0-0"
 keywords: [messaging, queue, operator]
+annotations: {licenses: Apache-2.0}
