@@ -1,10 +1,15 @@
 //! Listening sockets, and HTTP on a connection.
 
-use std::{error::Error, net::SocketAddr, pin::pin, time::Duration};
+use std::{convert::Infallible, error::Error, net::SocketAddr, pin::pin, time::Duration};
 
 use anyhow::Context;
-use axum::{Router, extract::ConnectInfo, serve::Listener};
-use hyper::{server::conn::http1, service::Service};
+use axum::{Router, extract::ConnectInfo, response::Response, serve::Listener};
+use hyper::{
+    Request,
+    body::Incoming,
+    server::conn::http1,
+    service::{Service, service_fn},
+};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
@@ -84,16 +89,25 @@ pub async fn serve_http<Peer: Clone + Send + Sync + 'static>(
     router: Router,
 ) {
     let router = TowerToHyperService::new(router);
-    let service = hyper::service::service_fn(move |mut request| {
+    serve_requests(&switch, stream, move |mut request| {
         request.extensions_mut().insert(ConnectInfo(peer.clone()));
         router.call(request)
-    });
+    })
+    .await;
+}
+
+/// As [`serve_http`], with any handler.
+pub async fn serve_requests<F: Future<Output = Result<Response, Infallible>>>(
+    switch: &Switch,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    handle: impl Fn(Request<Incoming>) -> F,
+) {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new())
         .header_read_timeout(HEAD_TIMEOUT)
         .max_buf_size(MAX_HEAD_BYTES)
         .max_headers(MAX_HEADERS);
-    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
+    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service_fn(handle)));
     let ended = match switch.stopping.run_until_cancelled(connection.as_mut()).await {
         Some(ended) => ended,
         None => {

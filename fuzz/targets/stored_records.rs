@@ -14,8 +14,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let run = Run { first: 1, data: Bytes::copy_from_slice(input) };
     let thinned = run.retain([2, 4].into_iter());
     for seq in 0..8 {
-        run.dwarfs(&(seq..8));
-        Record::decode(seq, &run.record(seq), None);
+        run.clone().excerpt(&(seq..8)).open(seq, None);
+        Record::decode(seq, &run.record(seq));
     }
     for seq in [2, 4].into_iter().filter(|seq| !run.record(*seq).is_empty()) {
         assert_eq!(thinned.record(seq), run.record(seq));
@@ -24,9 +24,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     // With a true checksum, so that the decoder behind it is reached.
     let mut sealed = input.to_vec();
     record::seal(&mut sealed, 0, 1);
-    if let Some(read) = Record::decode(1, &sealed.into(), None) {
+    if let Some(read) = Record::decode(1, &sealed.into()) {
         let mut run = RunBuilder::with_capacity(1, 0);
         run.push(read.received, &read.source, &read.message);
-        assert_eq!(Record::decode(1, &run.finish().record(1), None), Some(read));
+        assert_eq!(Record::decode(1, &run.finish().record(1)), Some(read));
     }
 });

@@ -21,12 +21,14 @@ pub(super) struct Way {
     connected: bool,
 }
 
-/// What holds for every message of one publish.
+/// The publish that a message came with.
 pub(super) struct Door<'a> {
     pub publish: &'a Publish,
     pub ways: &'a [Way],
     salt: u64,
-    /// About how much this message and those after it will take in a run.
+    /// About how much the message will take in a run.
+    pub bytes: usize,
+    /// The same with the messages after it.
     pub expected_bytes: usize,
 }
 
@@ -37,21 +39,21 @@ impl Core {
             Ok(self.way(lane, target))
         });
         let ways = ways.collect::<Result<Vec<_>>>()?;
-        let (messages, salt) =
+        let (mut messages, salt) =
             (std::mem::take(&mut publish.messages), self.dedup.digest(publish.source.as_str().as_bytes()));
         self.desk.metrics.ingress.inc_by(messages.len() as u64);
         let mut expected_bytes =
             messages.iter().map(|message| Self::stored_size(&publish.source, message)).sum();
         let (mut outcomes, mut verdicts) =
             (Vec::with_capacity(messages.len()), Vec::with_capacity(ways.len()));
-        for mut message in messages {
-            let size = Self::stored_size(&publish.source, &message);
-            let door = Door { publish: &publish, ways: &ways, salt, expected_bytes };
+        for message in &mut messages {
+            let bytes = Self::stored_size(&publish.source, message);
+            let door = Door { publish: &publish, ways: &ways, salt, bytes, expected_bytes };
             let outcome = match refusal_behind(outcomes.last(), publish.mailbox.is_some()) {
                 Some(fault) => Outcome::Refused(fault),
-                None => self.admit(&door, &mut message, &mut verdicts)?,
+                None => self.admit(&door, message, &mut verdicts)?,
             };
-            expected_bytes -= size;
+            expected_bytes -= bytes;
             self.desk.count(&publish.source, &outcome);
             outcomes.push(outcome);
         }
@@ -115,7 +117,7 @@ impl Core {
 
     /// Gives a verdict for each way.
     fn judge(&mut self, door: &Door, message: &Message, verdicts: &mut Vec<Verdict>) -> Result<()> {
-        let size = Self::stored_size(&door.publish.source, message) as u64;
+        let size = door.bytes as u64;
         self.make_room(size)?;
         verdicts.clear();
         let (mut tally, mut route) = (Tally::default(), None);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use turnout_wire::{Bytes, Priority};
 
 use super::{alarms::Alarm, core::Core, lanes::Place};
-use crate::store::{LaneId, Millis, Result, Retry, Segment, Seq, StoreError};
+use crate::store::{LaneId, Millis, Result, Retry, Run, Segment, Seq, StoreError};
 
 /// How much of each priority of a lane waits in memory. The rest is read back this many segments at a time.
 const LOADED_SEGMENTS: usize = 32;
@@ -174,17 +174,18 @@ impl Core {
         self.store.save_retry(retry)
     }
 
+    /// A run that holds the messages of a span.
+    pub fn run_of(&mut self, span: &Span) -> Result<Run> {
+        Ok(match span.run {
+            Some(run) => self.store.run(run)?.excerpt(&span.seqs),
+            None => Run::of_one(span.seqs.start, self.store.kept_record(span.seqs.start)?),
+        })
+    }
+
     /// The stored bytes of each message of a span.
     pub fn records(&mut self, span: &Span) -> Result<impl Iterator<Item = (Seq, Bytes)> + use<>> {
-        let run = span.run.map(|run| self.store.run(run)).transpose()?;
-        let kept = if run.is_none() { self.store.kept_record(span.seqs.start)? } else { Bytes::new() };
-        let run = run.map(|run| (run.dwarfs(&span.seqs), run));
-        Ok(span.seqs.clone().map(move |seq| match &run {
-            // A few deliveries that wait for a slow receiver must not keep the whole run in memory.
-            Some((true, run)) => (seq, Bytes::copy_from_slice(&run.record(seq))),
-            Some((false, run)) => (seq, run.record(seq)),
-            None => (seq, kept.clone()),
-        }))
+        let run = self.run_of(span)?;
+        Ok(span.seqs.clone().map(move |seq| (seq, run.record(seq))))
     }
 
     pub fn save_segments(&mut self) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BinaryHeap};
 
 use foldhash::HashMap;
-use turnout_wire::{Address, Bytes, Delivery, Fault, Priority, Text};
+use turnout_wire::{Delivery, Fault, Message, Priority, Text};
 
 use super::{
     EFFORT, WAIT_FOR_MEMORY, after,
@@ -18,8 +18,8 @@ use super::{
     windows::MINUTE,
 };
 use crate::{
-    memory::{SMALL_BYTES, Unsent},
-    store::{LaneId, Millis, Record, Result, Retry, Seq},
+    memory::{SMALL_BYTES, overhead},
+    store::{LaneId, Millis, Result, Retry, Run, Seq},
 };
 
 type Rank = (Priority, Seq);
@@ -178,33 +178,35 @@ impl Core {
         let slots = budget.as_ref().map_or(u64::MAX, |(_, left)| *left).min(self.lease_room(span.lane));
         let mut span = span.split_front(slots.min(self.consumers.get(id).messages));
         let (state, capabilities) = (self.destination_state(span.lane), self.consumers.get(id).capabilities);
-        let (outlet, mut last_source) = (Outlet { target: &target, state, capabilities }, None);
-        let (mut sent, mut bytes, mut ended) = (0, 0, None);
-        self.consumers.get(id).deliveries.reserve(span.len() as usize);
-        for (seq, record) in self.records(&span)? {
-            match self.prepare(&span, seq, &record, &outlet, &mut last_source)? {
-                Ok(delivery) => {
-                    let (consumer, size) = (self.consumers.get(id), delivery.message.size());
-                    consumer.deliveries.push(delivery);
-                    (consumer.messages, consumer.bytes) =
-                        (consumer.messages - 1, consumer.bytes - size as i64);
-                    (sent, bytes) = (sent + 1, bytes + size as u64);
-                    if !consumer.has_credit() {
-                        break;
-                    }
+        let (outlet, run) = (Outlet { target: &target, state, capabilities }, self.run_of(&span)?);
+        let (mut sent, mut bytes, mut memory, mut ended) = (0, 0, 0, None);
+        let consumer = self.consumers.get(id);
+        let (mut deliveries, credit) = (std::mem::take(&mut consumer.deliveries), consumer.bytes);
+        let earlier = deliveries.len();
+        deliveries.reserve(span.len() as usize);
+        for seq in span.seqs.clone() {
+            match self.prepare(&span, &run, seq, &outlet, &mut deliveries)? {
+                Ok(message) => {
+                    let size = message.size();
+                    (sent, bytes, memory) =
+                        (sent + 1, bytes + size as u64, memory + size + overhead(message));
                 }
-                Err(fault) => {
-                    ended = Some(fault);
-                    break;
-                }
+                Err(fault) => ended = Some(fault),
+            }
+            if ended.is_some() || bytes as i64 >= credit {
+                break;
             }
         }
+        deliveries.truncate(earlier + sent as usize);
+        let consumer = self.consumers.get(id);
+        (consumer.deliveries, consumer.messages, consumer.bytes) =
+            (deliveries, consumer.messages - sent, credit - bytes as i64);
         if sent > 0 {
             let leased = span.split_front(sent);
             self.take(&leased)?;
             self.lanes[span.lane].leased += sent;
-            let Consumer { spans, deliveries, sink, .. } = self.consumers.get(id);
-            sink.promised.add(Unsent::cost_of(&deliveries[deliveries.len() - sent as usize..]));
+            let Consumer { spans, sink, .. } = self.consumers.get(id);
+            sink.promised.add(memory);
             served.extend(spans.is_empty().then_some(id));
             spans.push(leased);
             self.consumers.rotate(id);
@@ -220,26 +222,32 @@ impl Core {
         Ok(super::effort(sent, bytes))
     }
 
-    /// The delivery as the current config would have it, without its receipt; or why it ends here.
-    fn prepare(
+    /// Adds the delivery as the current config would have it, without its receipt; or says why it ends
+    /// here, and may leave part of it. It is made in its place, since moving it would cost as much again.
+    #[inline]
+    fn prepare<'a>(
         &mut self,
         span: &Span,
+        run: &Run,
         seq: Seq,
-        record: &Bytes,
         outlet: &Outlet,
-        last_source: &mut Option<Address>,
-    ) -> Result<std::result::Result<Delivery, Fault>> {
-        let Some(Record { received, source, message }) = self.read(seq, record, last_source.as_ref())? else {
+        deliveries: &'a mut Vec<Delivery>,
+    ) -> Result<std::result::Result<&'a Message, Fault>> {
+        let Some(mut record) = run.open(seq, deliveries.last().map(|last| &last.source)) else {
             return Ok(Err(desk::damaged()));
         };
-        if last_source.as_ref() != Some(&source) {
-            *last_source = Some(source.clone());
+        let delivery = deliveries.push_mut(outlet.delivery(record.source, Message::default()));
+        if delivery.message.fill(&mut record.message).is_err() || !self.store.attach(&mut delivery.message)? {
+            return Ok(Err(desk::damaged()));
         }
-        let Span { priority, failed_attempts, queued, expires, .. } = *span;
+        let (Span { priority, failed_attempts, queued, expires, .. }, received) =
+            (span.clone(), record.received);
         let standing =
             Standing { id: self.stamp.id(seq, received), priority, failed_attempts, queued, expires };
-        Ok(self.desk.prepare(outlet, standing, source, message).map(|(delivery, changes)| {
-            if let Some(changes) = changes {
+        match self.desk.prepare(outlet, standing, delivery) {
+            Err(fault) => return Ok(Err(fault)),
+            Ok(None) => {}
+            Ok(Some(changes)) => {
                 self.history.note(&self.lanes[span.lane].key, seq..seq + 1, Note::Altered(changes));
                 if changes.tagged {
                     let key = self.dedup.key(0, &delivery.message.body);
@@ -249,14 +257,8 @@ impl Core {
                     );
                 }
             }
-            delivery
-        }))
-    }
-
-    /// A stored message with its attachments, unless any of it is damaged.
-    pub fn read(&self, seq: Seq, record: &Bytes, likely_source: Option<&Address>) -> Result<Option<Record>> {
-        let Some(mut record) = Record::decode(seq, record, likely_source) else { return Ok(None) };
-        Ok(self.store.attach(&mut record.message)?.then_some(record))
+        }
+        Ok(Ok(&delivery.message))
     }
 
     fn hand_over(&mut self, id: ConsumerId) {

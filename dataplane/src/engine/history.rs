@@ -58,6 +58,7 @@ pub struct History {
 }
 
 impl History {
+    #[inline]
     pub fn arrived(&mut self, seq: Seq, received: Millis, source: &Address, about: About) {
         let About { kind, size, created_at, id } = about;
         if let Some(last) = self.arrivals.back_mut()

@@ -36,6 +36,7 @@ impl Share {
 }
 
 impl Core {
+    #[inline]
     pub fn stored_size(source: &Address, message: &Message) -> usize {
         RECORD_OVERHEAD + source.as_str().len() + message.metadata_size() + message.size()
     }
@@ -49,7 +50,7 @@ impl Core {
         verdicts: &[Verdict],
     ) -> Result<Seq> {
         let (source, now) = (&door.publish.source, self.desk.now);
-        let size = Self::stored_size(source, message);
+        let size = door.bytes;
         let alone = !contents.is_empty();
         let fits = |run: &RunBuilder| {
             run.bytes() + size <= RUN_BYTES && run.seqs().end - run.seqs().start < RUN_MESSAGES

@@ -76,7 +76,7 @@ impl Core {
         }
         let Some(run) = self.store.open_run_at(seq)? else { return Ok(None) };
         let record = self.store.run(run)?.record(seq);
-        Ok(Record::decode(seq, &record, None).map(|_| self.summarize(seq, &record)))
+        Ok(Record::decode(seq, &record).map(|_| self.summarize(seq, &record)))
     }
 
     pub fn trace(&mut self, id: &str) -> Result<Option<Trace>> {
@@ -104,7 +104,7 @@ impl Core {
 
     pub fn show_letter(&mut self, id: u64) -> Result<Option<(Entry, Option<Message>)>> {
         let Some(letter) = self.store.letter(id)? else { return Ok(None) };
-        let record = self.read(letter.seq, &self.store.kept_record(letter.seq)?, None)?;
+        let record = self.read(letter.seq, &self.store.kept_record(letter.seq)?)?;
         let found = self.found_letter(letter)?;
         Ok(Some((self.describe(found)?, record.map(|record| record.message))))
     }

@@ -56,8 +56,14 @@ impl Core {
         Ok(())
     }
 
+    /// A stored message with its attachments, unless any of it is damaged.
+    pub fn read(&self, seq: Seq, record: &Bytes) -> Result<Option<Record>> {
+        let Some(mut record) = Record::decode(seq, record) else { return Ok(None) };
+        Ok(self.store.attach(&mut record.message)?.then_some(record))
+    }
+
     pub fn summarize(&self, seq: Seq, record: &Bytes) -> Summary {
-        let Some(record) = Record::decode(seq, record, None) else {
+        let Some(record) = Record::decode(seq, record) else {
             return Summary {
                 id: self.stamp.id(seq, self.desk.now),
                 received: self.desk.now,
@@ -132,7 +138,7 @@ impl Core {
             return Ok(Err(desk::route_missing(&self.lanes[lane].key)));
         };
         let stored = self.store.kept_record(seq)?;
-        let record = self.read(seq, &stored, None)?.filter(|_| letter.fault.code != Code::MessageDamaged);
+        let record = self.read(seq, &stored)?.filter(|_| letter.fault.code != Code::MessageDamaged);
         let Some(Record { source, message, .. }) = record else {
             return Ok(Err(desk::damaged()));
         };

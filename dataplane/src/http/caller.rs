@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use axum::{
-    extract::{ConnectInfo, FromRequestParts, Path},
+    extract::{FromRequestParts, Path},
     http::{HeaderMap, header, request::Parts, uri::Authority},
 };
 use turnout_wire::{Address, Code, Fault};
@@ -58,8 +58,7 @@ impl FromRequestParts<Switch> for Caller {
     type Rejection = ApiError;
 
     async fn from_request_parts(request: &mut Parts, switch: &Switch) -> Result<Self, ApiError> {
-        let ConnectInfo(peer) =
-            request.extensions.get::<ConnectInfo<Peer>>().expect("the listener names the peer");
+        let peer = request.extensions.get::<Peer>().expect("the listener names the peer");
         let from = peer.address.ip().to_canonical();
         if !peer.uses_tls && !from.is_loopback() {
             return Err(Fault::new(Code::Forbidden, "TLS is required off loopback: use https").into());

@@ -11,16 +11,13 @@ mod publish;
 mod receive;
 mod unread;
 
-pub use receive::JsonDelivery;
-use std::net::SocketAddr;
+use std::{convert::Infallible, net::SocketAddr};
 
-use axum::{
-    Router,
-    extract::State,
-    middleware::{from_fn, map_response_with_state},
-    response::Response,
-    routing::post,
-};
+use axum::{Router, response::Response, routing::post};
+use futures_util::TryFutureExt;
+use hyper::{Request, body::Incoming, service::Service};
+use hyper_util::service::TowerToHyperService;
+pub use receive::JsonDelivery;
 use tokio::{
     net::{TcpListener, TcpStream},
     time::timeout,
@@ -54,20 +51,28 @@ pub fn start(switch: &Switch, listener: TcpListener) {
         .route("/v1/receive/{*address}", post(receive::receive))
         .route("/v1/ack", post(receive::ack))
         .route("/v1/nack", post(receive::nack));
-    let router = error::with_json_fallbacks(routes)
-        .layer(map_response_with_state(switch.clone(), count_refusal))
-        .layer(from_fn(unread::announce_close))
-        .with_state(switch.clone());
+    let router = error::with_json_fallbacks(routes).with_state(switch.clone());
     listen::accept(switch, INTERFACE, listener, move |switch, tcp, address| {
         serve(switch, tcp, address, router.clone())
     });
 }
 
-async fn count_refusal(State(switch): State<Switch>, response: Response) -> Response {
-    if let Some(code) = response.extensions().get::<Code>() {
-        switch.metrics.count_refused_request(INTERFACE, *code);
-    }
-    response
+/// What middleware would do, at a tenth of its cost.
+fn handle<'a>(
+    switch: &'a Switch,
+    router: &TowerToHyperService<Router>,
+    peer: Peer,
+    mut request: Request<Incoming>,
+) -> impl Future<Output = Result<Response, Infallible>> + use<'a> {
+    request.extensions_mut().insert(peer);
+    let (request, body) = unread::watch(request);
+    router.call(request).map_ok(move |mut response| {
+        if let Some(code) = response.extensions().get::<Code>() {
+            switch.metrics.count_refused_request(INTERFACE, *code);
+        }
+        body.announce_close(&mut response);
+        response
+    })
 }
 
 /// One port serves both, since loopback may do without TLS.
@@ -85,7 +90,8 @@ async fn serve(switch: Switch, tcp: TcpStream, address: SocketAddr, router: Rout
         Some(Ok(Ok(stream))) => {
             let peer = Peer { address, uses_tls: matches!(stream, Either::Left(_)) };
             let stream = Watched::new(stream, &switch.engine.unsent);
-            listen::serve_http(switch, stream, peer, router).await;
+            let router = TowerToHyperService::new(router);
+            listen::serve_requests(&switch, stream, |request| handle(&switch, &router, peer, request)).await;
         }
         Some(Ok(Err(error))) => {
             switch.metrics.count_refused_request(INTERFACE, Code::BadRequest);

@@ -11,36 +11,40 @@ use std::{
 };
 
 use axum::{
-    body::{Body, Bytes, HttpBody},
-    extract::Request,
-    http::{HeaderValue, header},
-    middleware::Next,
+    http::{HeaderValue, Request, header},
     response::Response,
 };
-use hyper::body::{Frame, SizeHint};
+use hyper::body::{Body, Frame, SizeHint};
 
-pub async fn announce_close(request: Request, next: Next) -> Response {
-    let read = Arc::new(AtomicBool::new(request.body().is_end_stream()));
-    let mut response = next.run(request.map(|body| Body::new(Watched { body, read: read.clone() }))).await;
-    if !response.status().is_success() && !read.load(Ordering::Relaxed) {
-        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-    }
-    response
-}
+/// Whether a request's body has been read to its end.
+pub struct Progress(Arc<AtomicBool>);
 
-struct Watched {
-    body: Body,
+pub struct Watched<B> {
+    body: B,
     read: Arc<AtomicBool>,
 }
 
-impl HttpBody for Watched {
-    type Data = Bytes;
-    type Error = axum::Error;
+pub fn watch<B: Body>(request: Request<B>) -> (Request<Watched<B>>, Progress) {
+    let read = Arc::new(AtomicBool::new(request.body().is_end_stream()));
+    (request.map(|body| Watched { body, read: read.clone() }), Progress(read))
+}
+
+impl Progress {
+    pub fn announce_close(self, response: &mut Response) {
+        if !response.status().is_success() && !self.0.load(Ordering::Relaxed) {
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+    }
+}
+
+impl<B: Body + Unpin> Body for Watched<B> {
+    type Data = B::Data;
+    type Error = B::Error;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
         self.read.store(frame.is_none() || self.body.is_end_stream(), Ordering::Relaxed);
         Poll::Ready(frame)
@@ -57,7 +61,7 @@ impl HttpBody for Watched {
 
 #[cfg(test)]
 mod tests {
-    use axum::{Router, http::StatusCode, middleware::from_fn, routing::post};
+    use axum::{Router, body::Bytes, http::StatusCode, routing::post};
     use hyper::service::Service;
     use hyper_util::service::TowerToHyperService;
 
@@ -68,11 +72,13 @@ mod tests {
         let router = Router::new()
             .route("/early", post(async || StatusCode::UNAUTHORIZED))
             .route("/late", post(async |_: Bytes| StatusCode::TOO_MANY_REQUESTS));
-        let service = TowerToHyperService::new(router.layer(from_fn(announce_close)));
+        let service = TowerToHyperService::new(router);
         for (path, body, closes) in
             [("/early", "body", true), ("/early", "", false), ("/late", "body", false)]
         {
-            let response = service.call(Request::post(path).body(Body::from(body)).unwrap()).await.unwrap();
+            let (request, progress) = watch(Request::post(path).body(axum::body::Body::from(body)).unwrap());
+            let mut response = service.call(request).await.unwrap();
+            progress.announce_close(&mut response);
             assert_eq!(response.headers().contains_key(header::CONNECTION), closes, "{path} {body:?}");
         }
     }

@@ -249,8 +249,9 @@ impl Replica {
             queued: open.queued,
             expires: open.expires,
         };
-        let prepared = self.desk.prepare(outlet, standing, source, message);
-        let (delivery, changes) = prepared.map_err(|fault| End::Dead { fault, attempted: false })?;
+        let mut delivery = outlet.delivery(source, message);
+        let prepared = self.desk.prepare(outlet, standing, &mut delivery);
+        let changes = prepared.map_err(|fault| End::Dead { fault, attempted: false })?;
         if let Some(changes) = changes {
             let echo = changes
                 .tagged

@@ -63,6 +63,7 @@ impl Drop for Charge {
 }
 
 /// About what a decoded message takes, beside its body and the data of its attachments.
+#[inline]
 pub fn overhead(message: &Message) -> usize {
     let parts = message.headers.len() + message.attachments.len();
     size_of::<Message>() + parts * size_of::<Attachment>() + message.metadata_size()

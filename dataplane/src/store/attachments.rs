@@ -56,6 +56,7 @@ impl Store {
     }
 
     /// Replaces the references in a stored message by their content. False if any is missing or damaged.
+    #[inline]
     pub fn attach(&self, message: &mut Message) -> Result<bool> {
         for attachment in &mut message.attachments {
             let Some((hash, _)) = parse_reference(&attachment.data) else { return Ok(false) };

@@ -4,6 +4,7 @@
 //! any error the caller drops the store and opens it again, so that memory never runs ahead of the disk.
 
 mod attachments;
+mod gather;
 mod letters;
 mod log;
 mod open;

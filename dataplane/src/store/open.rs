@@ -9,7 +9,7 @@ use std::{
 
 use rusqlite::{Connection, OpenFlags};
 
-use super::{Result, STREAM_NOTE, Store, StoreError, log::Commits, space::adjust_ballast};
+use super::{Result, STREAM_NOTE, Store, StoreError, gather, log::Commits, space::adjust_ballast};
 
 pub const DATABASE: &str = "queue.db";
 const FORMAT: i64 = 1;
@@ -90,6 +90,7 @@ impl DataDir {
         store.lost_commits =
             frames.and_then(|frames| frames.try_into().ok()).map_or(0, |frames| commits.lost_beyond(frames));
         store.check()?;
+        gather::install(&store.db);
         store.attachment_bytes = store.value("SELECT sum(length(data)) FROM attachments", [])?.unwrap_or(0);
         Ok(store)
     }

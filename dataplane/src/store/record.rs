@@ -16,8 +16,9 @@ use super::{Millis, Seq};
 
 const OFFSET_BYTES: usize = 4;
 
+#[inline]
 pub(super) fn checksum(content: &[u8], seed: u64) -> u32 {
-    xxhash_rust::xxh3::xxh3_64_with_seed(content, seed) as u32
+    twox_hash::XxHash3_64::oneshot_with_seed(seed, content) as u32
 }
 
 pub(super) fn checksum_of_numbers<const N: usize>(numbers: &[u64; N]) -> u32 {
@@ -45,15 +46,30 @@ pub struct Record {
 }
 
 impl Record {
-    /// `None` if it is damaged. Messages in a row mostly share a source, which `likely` saves parsing again.
-    pub fn decode(seq: Seq, bytes: &Bytes, likely: Option<&Address>) -> Option<Self> {
-        let mut reader = Reader::within(bytes, unseal(bytes, seq)?);
+    /// `None` if it is damaged.
+    pub fn decode(seq: Seq, bytes: &Bytes) -> Option<Self> {
+        let Opened { received, source, mut message } = Opened::new(seq, bytes, bytes, None)?;
+        Some(Self { received, source, message: Message::decode(&mut message).ok()? })
+    }
+}
+
+/// A record whose checksum holds, read as far as its message.
+pub struct Opened<'a> {
+    pub received: Millis,
+    pub source: Address,
+    pub message: Reader<'a>,
+}
+
+impl<'a> Opened<'a> {
+    #[inline]
+    fn new(seq: Seq, buffer: &'a Bytes, record: &'a [u8], likely: Option<&Address>) -> Option<Self> {
+        let mut reader = Reader::within(buffer, unseal(record, seq)?);
         let received = Millis::from_be_bytes(reader.array().ok()?);
         let source = match (reader.slice().ok()?, likely) {
             (text, Some(likely)) if text == likely.as_str().as_bytes() => likely.clone(),
             (text, _) => str::from_utf8(text).ok()?.parse().ok()?,
         };
-        Some(Self { received, source, message: Message::decode(&mut reader).ok()? })
+        Some(Self { received, source, message: reader })
     }
 }
 
@@ -77,6 +93,7 @@ impl RunBuilder {
     }
 
     /// Adds the next message, and returns its record.
+    #[inline]
     pub fn push(&mut self, received: Millis, source: &Address, message: &Message) -> &[u8] {
         let (start, seq) = (self.data.len(), self.seqs().end);
         self.data.put_i64(received);
@@ -102,32 +119,53 @@ pub struct Run {
 }
 
 impl Run {
+    pub fn of_one(seq: Seq, record: Bytes) -> Self {
+        RunBuilder { first: seq, ends: vec![record.len() as u32], data: record.into() }.finish()
+    }
+
     /// Empty if the run is too damaged to find it.
     pub fn record(&self, seq: Seq) -> Bytes {
         self.locate(seq).map_or_else(Bytes::new, |record| self.data.slice_ref(record))
     }
 
+    /// `None` if it is damaged. Messages in a row mostly share a source, which `likely` saves parsing again.
+    #[inline]
+    pub fn open(&self, seq: Seq, likely: Option<&Address>) -> Option<Opened<'_>> {
+        Opened::new(seq, &self.data, self.locate(seq)?, likely)
+    }
+
+    /// A run with the records of `seqs`. If they are a small part of this one, it does not keep the rest in memory.
+    pub fn excerpt(self, seqs: &Range<Seq>) -> Self {
+        if self.dwarfs(seqs) { self.copy(seqs.start, seqs.clone()) } else { self }
+    }
+
     /// Whether the records of `seqs` are under an eighth of it.
-    pub fn dwarfs(&self, seqs: &Range<Seq>) -> bool {
+    fn dwarfs(&self, seqs: &Range<Seq>) -> bool {
         let ends = self.start_of(seqs.start).zip(self.start_of(seqs.end));
         ends.is_some_and(|(start, end)| end.saturating_sub(start) < self.data.len() / 8)
     }
 
+    #[inline]
     fn start_of(&self, seq: Seq) -> Option<usize> {
         let index = usize::try_from(seq.checked_sub(self.first)?).ok()?;
         let at = self.data.len().checked_sub(index.checked_mul(OFFSET_BYTES)?)?;
         if index == 0 { Some(0) } else { Some(u32::from_le_bytes(*self.data[at..].first_chunk()?) as usize) }
     }
 
+    #[inline]
     fn locate(&self, seq: Seq) -> Option<&[u8]> {
         self.data.get(self.start_of(seq)?..self.start_of(seq.checked_add(1)?)?)
     }
 
     /// The same run with only the records of `wanted`, which ascends.
     pub(super) fn retain(&self, wanted: impl Iterator<Item = Seq>) -> Self {
-        let mut smaller = RunBuilder::with_capacity(self.first, 0);
+        self.copy(self.first, wanted)
+    }
+
+    fn copy(&self, first: Seq, wanted: impl Iterator<Item = Seq>) -> Self {
+        let mut smaller = RunBuilder::with_capacity(first, 0);
         for (seq, record) in wanted.filter_map(|seq| Some((seq, self.locate(seq)?))) {
-            smaller.ends.resize((seq - self.first) as usize, smaller.data.len() as u32);
+            smaller.ends.resize((seq - first) as usize, smaller.data.len() as u32);
             smaller.data.extend_from_slice(record);
             smaller.ends.push(smaller.data.len() as u32);
         }
@@ -150,7 +188,7 @@ mod tests {
     }
 
     fn body(run: &Run, seq: Seq) -> Option<Bytes> {
-        Record::decode(seq, &run.record(seq), None).map(|record| record.message.body)
+        Record::decode(seq, &run.record(seq)).map(|record| record.message.body)
     }
 
     #[test]
@@ -180,7 +218,7 @@ mod tests {
             let run = run.finish();
             for (seq, message) in (10..).zip(messages) {
                 let expected = Record { received, source: source.clone(), message };
-                prop_assert_eq!(Record::decode(seq, &run.record(seq), None), Some(expected));
+                prop_assert_eq!(Record::decode(seq, &run.record(seq)), Some(expected));
             }
         }
 
@@ -194,7 +232,7 @@ mod tests {
 
     #[test]
     fn a_record_does_not_pass_for_another_message() {
-        assert_eq!(Record::decode(11, &run_of(&["zero"]).record(10), None), None);
+        assert_eq!(Record::decode(11, &run_of(&["zero"]).record(10)), None);
     }
 
     #[test]

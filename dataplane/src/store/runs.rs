@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use rangemap::RangeSet;
-use rusqlite::{Row, params};
+use rusqlite::{MAIN_DB, Row, params};
 
 use super::{Result, Run, Seq, Store};
 
@@ -49,7 +49,11 @@ impl Cache {
 
 impl Store {
     pub fn insert_run(&mut self, run: Run) -> Result<()> {
-        self.write("INSERT INTO runs VALUES (?, ?)", params![run.first, &run.data[..]])?;
+        // As a parameter, the data would be copied twice more.
+        self.write("INSERT INTO runs VALUES (?, zeroblob(?))", params![run.first, run.data.len()])?;
+        let mut blob = self.db.blob_open(MAIN_DB, c"runs", c"data", run.first as i64, false)?;
+        blob.write_all_at(&run.data, 0)?;
+        blob.close()?;
         self.recent_runs.insert(run);
         Ok(())
     }

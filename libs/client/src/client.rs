@@ -18,7 +18,7 @@ use crate::{
     driver::Driver,
     inbox::Inbox,
     net::Connection,
-    outbox::{Caller, Parcel},
+    outbox::{Caller, Parcel, extend},
     session::Command,
 };
 
@@ -128,7 +128,7 @@ impl Client {
         Ok(async move {
             let mut outcomes = Vec::new();
             for answer in answers {
-                outcomes.append(&mut answer.await.map_err(|_| shared.failure())?);
+                extend(&mut outcomes, answer.await.map_err(|_| shared.failure())?);
             }
             Ok(outcomes)
         })

@@ -37,6 +37,11 @@ struct Batch {
     is_relayed: bool,
 }
 
+/// Mostly there is just one part, and then nothing is copied.
+pub(crate) fn extend<T>(all: &mut Vec<T>, mut part: Vec<T>) {
+    if all.is_empty() { *all = part } else { all.append(&mut part) }
+}
+
 #[derive(Default)]
 pub(crate) struct Outbox {
     waiting: VecDeque<Parcel>,
@@ -91,7 +96,7 @@ impl Outbox {
             if !goes {
                 break;
             }
-            let Parcel { source, mut messages, load: added, numbers, caller } = self.waiting.pop_front()?;
+            let Parcel { source, messages, load: added, numbers, caller } = self.waiting.pop_front()?;
             self.waiting_load = self.waiting_load - added;
             // Sent, such a message could cost the whole connection.
             if let [message] = &messages[..]
@@ -107,7 +112,7 @@ impl Outbox {
                 is_relayed: numbers.is_some(),
             });
             batch.callers.push((caller, messages.len()));
-            batch.publish.messages.append(&mut messages);
+            extend(&mut batch.publish.messages, messages);
             load = load + added;
         }
         batch
@@ -130,10 +135,15 @@ impl Outbox {
             return Err(Error::Protocol("it sent outcomes that match no batch"));
         };
         batch.publish.messages = Vec::new();
-        let mut outcomes = outcomes.into_iter();
+        let mut outcomes = VecDeque::from(outcomes);
         for (caller, count) in batch.callers.drain(..) {
+            let own = if count == outcomes.len() {
+                std::mem::take(&mut outcomes).into()
+            } else {
+                outcomes.drain(..count).collect()
+            };
             // A caller need not wait for its outcomes.
-            caller.answer.send(outcomes.by_ref().take(count).collect()).ok();
+            caller.answer.send(own).ok();
         }
         while self.numbered.pop_front_if(|batch| batch.callers.is_empty()).is_some() {
             self.oldest += 1;

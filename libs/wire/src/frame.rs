@@ -111,17 +111,20 @@ pub struct Header {
 }
 
 impl Header {
+    #[inline]
     pub fn kind(&self) -> FrameType {
         self.kind
     }
 
     /// How many bytes of payload follow.
+    #[inline]
     pub fn length(&self) -> usize {
         u32::from_be_bytes(self.field(LENGTH)) as usize
     }
 
+    #[inline]
     fn field<const N: usize>(&self, start: usize) -> [u8; N] {
-        std::array::from_fn(|index| self.bytes[start + index])
+        *self.bytes[start..].first_chunk().expect("fields lie within the header")
     }
 }
 
@@ -204,6 +207,7 @@ impl Opener {
         self.limit = limit.min(MAX_PAYLOAD_BYTES);
     }
 
+    #[inline]
     pub fn header(&self, bytes: [u8; HEADER_BYTES]) -> Result<Header, FrameError> {
         let (version, [found, code, ..]) = (self.version, bytes);
         if found != version as u8 {

@@ -102,6 +102,7 @@ impl Message {
     /// For all of a message's text fields together: key, kind, sender, headers, attachment names.
     pub const MAX_METADATA_BYTES: usize = 32 * 1024;
 
+    #[inline]
     pub fn new(body: impl Into<Bytes>) -> Self {
         Self { body: body.into(), ..Self::default() }
     }
@@ -198,43 +199,65 @@ impl Message {
     }
 
     pub fn decode(reader: &mut Reader) -> Result<Self, DecodeError> {
+        let mut message = Self::default();
+        message.fill(reader).map(|()| message)
+    }
+
+    /// Decodes into a default message that is already where it will stay, which saves moving it.
+    #[inline]
+    pub fn fill(&mut self, reader: &mut Reader) -> Result<(), DecodeError> {
         let fields: u64 = reader.number()?;
         if fields >= ATTACHMENTS << 1 {
             return Err(DecodeError::Invalid("set of message fields"));
         }
         let has = |field| fields & field != 0;
-        let text = |field, reader: &mut Reader| if has(field) { reader.text() } else { Ok(Text::default()) };
-        let mut message = Self {
-            id: has(ID).then(|| reader.uuid()).transpose()?,
-            key: text(KEY, reader)?,
-            kind: text(KIND, reader)?,
-            content_type: text(CONTENT_TYPE, reader)?,
-            priority: if has(PRIORITY) {
-                Priority::from_rank(reader.byte()?).ok_or(DecodeError::Invalid("priority"))?
-            } else {
-                Priority::Normal
-            },
-            ttl: has(TTL).then(|| reader.number()).transpose()?.map(Duration::from_millis),
-            hops: if has(HOPS) { reader.byte()? } else { 0 },
-            sender: text(SENDER, reader)?,
-            created_at: has(CREATED_AT).then(|| reader.array()).transpose()?.map(i64::from_be_bytes),
-            ..Self::default()
-        };
-        if has(HEADERS) {
-            for _ in 0..reader.count("headers", Self::MAX_HEADERS)? {
-                message.headers.push((reader.text()?, reader.text()?));
+        if has(ID) {
+            self.id = Some(reader.uuid()?);
+        }
+        for (field, text) in
+            [(KEY, &mut self.key), (KIND, &mut self.kind), (CONTENT_TYPE, &mut self.content_type)]
+        {
+            if has(field) {
+                *text = reader.text()?;
             }
         }
-        if has(ATTACHMENTS) {
+        if has(PRIORITY) {
+            self.priority = Priority::from_rank(reader.byte()?).ok_or(DecodeError::Invalid("priority"))?;
+        }
+        if has(TTL) {
+            self.ttl = Some(Duration::from_millis(reader.number()?));
+        }
+        if has(HOPS) {
+            self.hops = reader.byte()?;
+        }
+        if has(SENDER) {
+            self.sender = reader.text()?;
+        }
+        if has(CREATED_AT) {
+            self.created_at = Some(i64::from_be_bytes(reader.array()?));
+        }
+        if has(HEADERS | ATTACHMENTS) {
+            self.fill_parts(fields, reader)?;
+        }
+        self.body = reader.bytes()?;
+        Ok(())
+    }
+
+    fn fill_parts(&mut self, fields: u64, reader: &mut Reader) -> Result<(), DecodeError> {
+        if fields & HEADERS != 0 {
+            for _ in 0..reader.count("headers", Self::MAX_HEADERS)? {
+                self.headers.push((reader.text()?, reader.text()?));
+            }
+        }
+        if fields & ATTACHMENTS != 0 {
             for _ in 0..reader.count("attachments", Self::MAX_ATTACHMENTS)? {
-                message.attachments.push(Attachment {
+                self.attachments.push(Attachment {
                     filename: reader.text()?,
                     mime: reader.text()?,
                     data: reader.bytes()?,
                 });
             }
         }
-        message.body = reader.bytes()?;
-        Ok(message)
+        Ok(())
     }
 }

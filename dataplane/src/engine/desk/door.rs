@@ -46,6 +46,7 @@ impl Desk {
     }
 
     /// What the message would take of its sender's limits, unless that is more than is left.
+    #[inline]
     pub fn allowances(
         &self,
         dedup: &Dedup,
@@ -53,6 +54,9 @@ impl Desk {
         message: &Message,
     ) -> Result<Vec<Allowance>, Fault> {
         let settings = &self.config.settings;
+        if settings.sender_messages_per_minute.is_none() && settings.sender_bytes_per_hour.is_none() {
+            return Ok(Vec::new());
+        }
         let limits = [
             (settings.sender_messages_per_minute.map(u64::from), MINUTE, 1, "messages a minute"),
             (settings.sender_bytes_per_hour, HOUR, message.size() as u64, "bytes an hour"),
@@ -106,6 +110,10 @@ impl Desk {
         mut stored: u64,
         is_stored: impl Fn(&Detached) -> Result<bool, E>,
     ) -> Result<Result<Vec<Detached>, Fault>, E> {
+        if message.attachments.is_empty() {
+            return Ok(Ok(Vec::new()));
+        }
+
         let (settings, mut contents, mut notes) =
             (&self.config.settings, Vec::<Detached>::new(), String::new());
         for attachment in std::mem::take(&mut message.attachments) {

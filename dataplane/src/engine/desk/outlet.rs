@@ -35,37 +35,39 @@ pub struct Standing {
     pub expires: Millis,
 }
 
+impl Outlet<'_> {
+    /// A stored message, for [`Desk::prepare`].
+    #[inline]
+    pub fn delivery(&self, source: Address, message: Message) -> Delivery {
+        let (route, destination) = (self.target.route.name.clone(), self.target.destination.clone());
+        Delivery { receipt: 0, source, route, destination, attempt: 0, message }
+    }
+}
+
 impl Desk {
-    /// The delivery as the current config would have it, without its receipt; or why it ends here.
+    /// Makes the delivery as the current config would have it, without its receipt; or says why it ends here.
     #[inline]
     pub fn prepare(
         &self,
         outlet: &Outlet,
         standing: Standing,
-        source: Address,
-        mut message: Message,
-    ) -> Result<(Delivery, Option<Changes>), Fault> {
+        Delivery { source, message, attempt, .. }: &mut Delivery,
+    ) -> Result<Option<Changes>, Fault> {
         let Outlet { target, state, capabilities } = *outlet;
         message.priority = standing.priority;
-        let facts = Facts {
-            source: &source,
-            message: &message,
-            now_ms: self.now,
-            destination: state,
-            alias_key: &self.alias_key,
-        };
+        let facts =
+            Facts { source, message, now_ms: self.now, destination: state, alias_key: &self.alias_key };
         let altered = target.egress(&facts, between(standing.queued, self.now), capabilities)?;
         let changes = altered.map(|(altered, changes)| {
-            message = altered;
+            *message = altered;
             self.metrics.count_changes(&changes);
             changes
         });
-        message.id = message.id.or(Some(standing.id));
+        message.id.get_or_insert(standing.id);
         message.ttl = Some(between(self.now, standing.expires));
         message.hops = message.hops.saturating_add(1);
-        let (route, destination) = (target.route.name.clone(), target.destination.clone());
-        let attempt = standing.failed_attempts + 1;
-        Ok((Delivery { receipt: 0, source, route, destination, attempt, message }, changes))
+        *attempt = standing.failed_attempts + 1;
+        Ok(changes)
     }
 
     /// The window that sending to `destination` spends from, and the slots left in it.

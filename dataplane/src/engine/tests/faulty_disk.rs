@@ -87,7 +87,7 @@ pub struct Disk(Arc<Mutex<State>>);
 
 static DISKS: Mutex<BTreeMap<PathBuf, Disk>> = Mutex::new(BTreeMap::new());
 /// By the address of SQLite's file object.
-static OPEN: Mutex<BTreeMap<usize, (Disk, PathBuf)>> = Mutex::new(BTreeMap::new());
+static OPEN: Mutex<BTreeMap<usize, (Disk, PathBuf, &sqlite3_io_methods)>> = Mutex::new(BTreeMap::new());
 static REAL_VFS: OnceLock<usize> = OnceLock::new();
 /// The real methods of a database or a journal, and ours.
 static METHODS: Mutex<Vec<(usize, &sqlite3_io_methods)>> = Mutex::new(Vec::new());
@@ -148,7 +148,7 @@ unsafe extern "C" fn open(
         let result = (*real_vfs()).xOpen.unwrap()(real_vfs(), name, file, flags, out);
         if let (ffi::SQLITE_OK, Some((disk, path))) = (result, find(name)) {
             disk.state().files.entry(path.clone()).or_default();
-            OPEN.lock().unwrap().insert(file as usize, (disk, path));
+            OPEN.lock().unwrap().insert(file as usize, (disk, path, &*(*file).pMethods));
             let (real, mut known) = ((*file).pMethods, METHODS.lock().unwrap());
             if !known.iter().any(|(other, _)| *other == real as usize) {
                 let ours = sqlite3_io_methods {
@@ -176,12 +176,11 @@ unsafe extern "C" fn delete(_: *mut sqlite3_vfs, name: *const c_char, sync_direc
 }
 
 /// Notes a change to an open file, and returns the methods that really make it.
-unsafe fn change(file: *mut sqlite3_file, change: Change) -> Result<&'static sqlite3_io_methods, Failure> {
-    let (disk, path) = OPEN.lock().unwrap()[&(file as usize)].clone();
+fn change(file: *mut sqlite3_file, change: Change) -> Result<&'static sqlite3_io_methods, Failure> {
+    let (disk, path, real) = OPEN.lock().unwrap()[&(file as usize)].clone();
     disk.state().operate()?;
     disk.state().files.entry(path).or_default().unsynced.push(change);
-    let known = METHODS.lock().unwrap();
-    unsafe { Ok(&*(known.iter().find(|(_, ours)| ptr::eq(*ours, (*file).pMethods)).unwrap().0 as *const _)) }
+    Ok(real)
 }
 
 unsafe extern "C" fn write(file: *mut sqlite3_file, data: *const c_void, length: c_int, at: i64) -> c_int {
@@ -200,7 +199,7 @@ unsafe extern "C" fn truncate(file: *mut sqlite3_file, size: i64) -> c_int {
 }
 
 extern "C" fn sync(file: *mut sqlite3_file, _flags: c_int) -> c_int {
-    let (disk, path) = OPEN.lock().unwrap()[&(file as usize)].clone();
+    let (disk, path, _) = OPEN.lock().unwrap()[&(file as usize)].clone();
     let mut state = disk.state();
     let result = state.operate();
     if result != Err(Failure::PowerCut) {

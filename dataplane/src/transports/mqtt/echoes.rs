@@ -11,7 +11,7 @@ use mqtt_proto::v5::Publish;
 use prometheus::IntCounter;
 use tokio::time::Instant;
 use turnout_wire::Fault;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 use crate::{engine::Engine, switch::Switch};
 
@@ -25,7 +25,7 @@ const AHEAD: usize = 256;
 const AHEAD_TIME: Duration = Duration::from_secs(1);
 
 fn digest(publish: &Publish) -> u64 {
-    xxh3_64_with_seed(&publish.payload, xxh3_64(publish.topic_name.as_bytes()))
+    XxHash3_64::oneshot_with_seed(XxHash3_64::oneshot(publish.topic_name.as_bytes()), &publish.payload)
 }
 
 /// What a ping that is under way will prove.

@@ -1,8 +1,16 @@
 //! The two halves of an authenticated connection. Every `async` method here can be cancelled, as in
 //! a `select!`, and called again with nothing lost.
 
-use bytes::{BufMut, BytesMut};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
+use std::{
+    future::poll_fn,
+    io,
+    mem::MaybeUninit,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::{Buf, BufMut, BytesMut};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf, ReadHalf, WriteHalf};
 use turnout_wire::{
     Uuid,
     frame::{Frame, FrameType, HEADER_BYTES, Header, Opener, Sealer},
@@ -11,6 +19,9 @@ use turnout_wire::{
 };
 
 use super::{NetError, stream::Stream};
+
+/// Small frames share one read of the stream.
+const READ_AHEAD: usize = 8 * 1024;
 
 pub struct Connection {
     pub reader: FrameReader,
@@ -23,8 +34,8 @@ impl Connection {
         let mut reader = FrameReader {
             stream: read,
             opener: session.opener,
-            header: [0; HEADER_BYTES],
-            header_filled: 0,
+            ahead: BytesMut::new(),
+            header: None,
             payload: Vec::new(),
             bytes_read: 0,
         };
@@ -51,8 +62,9 @@ impl Connection {
 pub struct FrameReader {
     stream: ReadHalf<Stream>,
     opener: Opener,
-    header: [u8; HEADER_BYTES],
-    header_filled: usize,
+    ahead: BytesMut,
+    /// Of the frame under way.
+    header: Option<Header>,
     payload: Vec<u8>,
     bytes_read: u64,
 }
@@ -70,23 +82,44 @@ impl FrameReader {
     /// The next frame's header, with nothing allocated for its payload: the moment to reserve memory.
     /// It stays the next until [`FrameReader::frame`] returns. The end of input is [`NetError::Closed`].
     pub async fn header(&mut self) -> Result<Header, NetError> {
-        while self.header_filled < HEADER_BYTES {
-            let count = self.stream.read(&mut self.header[self.header_filled..]).await?;
-            self.header_filled += self.count(count)?;
+        loop {
+            if let Some(header) = self.header {
+                return Ok(header);
+            }
+            if let Some(bytes) = self.ahead.first_chunk() {
+                self.header = Some(self.opener.header(*bytes)?);
+                self.ahead.advance(HEADER_BYTES);
+            } else {
+                let count = poll_fn(|context| self.read_ahead(context)).await?;
+                self.count(count)?;
+            }
         }
-        Ok(self.opener.header(self.header)?)
     }
 
     /// Each payload has an allocation of its own, so keeping one pins no more than its length.
     pub async fn frame(&mut self) -> Result<Frame, NetError> {
         let header = self.header().await?;
+        let missing = header.length() - self.payload.len();
+        self.payload.reserve_exact(missing);
+        self.payload.put((&mut self.ahead).take(missing));
         while let missing @ 1.. = header.length() - self.payload.len() {
-            self.payload.reserve_exact(missing);
             let count = self.stream.read_buf(&mut (&mut self.payload).limit(missing)).await?;
             self.count(count)?;
         }
-        self.header_filled = 0;
+        self.header = None;
         Ok(self.opener.open(&header, std::mem::take(&mut self.payload).into())?)
+    }
+
+    /// By way of the stack, so that a connection holds no buffer while it waits.
+    fn read_ahead(&mut self, context: &mut Context) -> Poll<io::Result<usize>> {
+        if self.ahead.is_empty() {
+            self.ahead = BytesMut::new();
+        }
+        let mut space = [MaybeUninit::uninit(); READ_AHEAD];
+        let mut read = ReadBuf::uninit(&mut space);
+        ready!(Pin::new(&mut self.stream).poll_read(context, &mut read))?;
+        self.ahead.extend_from_slice(read.filled());
+        Poll::Ready(Ok(read.filled().len()))
     }
 
     /// The next frame, as a message of the link protocol.

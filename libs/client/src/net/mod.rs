@@ -25,7 +25,12 @@ pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The one provider for all our TLS.
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but needs only a C compiler")]
 pub fn crypto_provider() -> Arc<rustls::crypto::CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
+    let mut provider = rustls::crypto::ring::default_provider();
+    // As browsers and Go prefer it: it is a quarter faster than AES-256.
+    provider
+        .cipher_suites
+        .sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
+    provider.into()
 }
 
 #[derive(Debug, thiserror::Error)]

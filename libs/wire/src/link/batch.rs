@@ -23,6 +23,7 @@ impl Load {
     const PART_OVERHEAD: usize = 12;
     const DELIVERY_OVERHEAD: usize = 24;
 
+    #[inline]
     pub fn of(message: &Message) -> Self {
         let parts = message.headers.len() + message.attachments.len();
         let overhead = Self::MESSAGE_OVERHEAD + parts * Self::PART_OVERHEAD;
@@ -33,12 +34,14 @@ impl Load {
         messages.iter().map(Self::of).fold(Self::default(), Add::add)
     }
 
+    #[inline]
     pub fn of_delivery(delivery: &Delivery) -> Self {
         let names =
             delivery.source.as_str().len() + delivery.route.len() + delivery.destination.as_str().len();
         Self::of(&delivery.message) + Self { bytes: names + Self::DELIVERY_OVERHEAD, ..Self::default() }
     }
 
+    #[inline]
     pub fn fits_a_frame(self) -> bool {
         self.messages <= Self::MAX_MESSAGES
             && self.parts <= Self::MAX_PARTS
@@ -69,6 +72,7 @@ impl Load {
     }
 
     /// Counts a message that was just decoded.
+    #[inline]
     pub(super) fn admit(&mut self, message: &Message) -> Result<(), DecodeError> {
         self.parts += message.headers.len() + message.attachments.len();
         if self.parts > Self::MAX_PARTS {
@@ -82,6 +86,7 @@ impl Load {
 impl Add for Load {
     type Output = Self;
 
+    #[inline]
     fn add(self, other: Self) -> Self {
         Self {
             messages: self.messages + other.messages,

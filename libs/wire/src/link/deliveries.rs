@@ -68,10 +68,11 @@ pub(super) fn decode(reader: &mut Reader) -> Result<Vec<Delivery>, DecodeError> 
             destination: unchanged(DESTINATION)
                 .map_or_else(|| reader.address(), |last| Ok(last.destination.clone()))?,
             attempt: unchanged(ATTEMPT).map_or_else(|| reader.number(), |last| Ok(last.attempt))?,
-            message: Message::decode(reader)?,
+            message: Message::default(),
         };
-        load.admit(&delivery.message)?;
-        deliveries.push(delivery);
+        let message = &mut deliveries.push_mut(delivery).message;
+        message.fill(reader)?;
+        load.admit(message)?;
     }
     Ok(deliveries)
 }

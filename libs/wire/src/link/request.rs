@@ -151,9 +151,9 @@ impl Publish {
         let (source, count) = (reader.address()?, reader.count("messages", Load::MAX_MESSAGES)?);
         let (mut messages, mut load) = (Vec::with_capacity(count), Load::default());
         for _ in 0..count {
-            let message = Message::decode(reader)?;
-            load.admit(&message)?;
-            messages.push(message);
+            let message = messages.push_mut(Message::default());
+            message.fill(reader)?;
+            load.admit(message)?;
         }
         Ok(Self { seq, oldest_unanswered, source, messages })
     }
