@@ -7,9 +7,10 @@ ARG PROFILE=release
 WORKDIR /src
 COPY . .
 # Static, because `turnout` is also copied into plugins' images. Naming the target keeps that flag away
-# from build scripts and macros. Packed relocations save each sidecar a megabyte of resident memory.
+# from build scripts and macros. The other flags save each sidecar megabytes of resident memory.
 RUN target=$(rustc --print host-tuple) \
- && RUSTFLAGS="-C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs" \
+ && RUSTFLAGS="-C target-feature=+crt-static -C symbol-mangling-version=v0 \
+      -C link-arg=-Wl,-z,pack-relative-relocs,-T,/src/dataplane/layout.ld" \
     cargo build --locked --workspace --bin turnout --bin turnout-operator --profile "$PROFILE" --target "$target" \
  && built=target/$target/$(if [ "$PROFILE" = dev ]; then echo debug; else echo "$PROFILE"; fi) \
  && install -D -s -t /out/usr/local/bin "$built/turnout" "$built/turnout-operator" \
