@@ -6,10 +6,8 @@ use std::{
 };
 
 use anyhow::Context;
-use rustls::{
-    ServerConfig,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-};
+use rustls::ServerConfig;
+use turnout_model::tls::server_config;
 
 use crate::{switch::Switch, watch::FileWatch};
 
@@ -50,27 +48,4 @@ fn load(chain: &Path, key: &Path) -> anyhow::Result<Arc<ServerConfig>> {
     };
     server_config(&read(chain)?, &read(key)?)
         .with_context(|| format!("cannot use {} and {}", chain.display(), key.display()))
-}
-
-pub fn certificates(pem: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let pem = pem.trim_start_matches('\u{feff}').as_bytes();
-    let certificates = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>()?;
-    anyhow::ensure!(!certificates.is_empty(), "there is no PEM certificate");
-    Ok(certificates)
-}
-
-pub fn private_key(pem: &str) -> anyhow::Result<PrivateKeyDer<'static>> {
-    // The parser's own error could quote the key.
-    let key = PrivateKeyDer::from_pem_slice(pem.trim_start_matches('\u{feff}').as_bytes());
-    key.ok().context("there is no PEM private key")
-}
-
-pub fn server_config(chain_pem: &str, key_pem: &str) -> anyhow::Result<Arc<ServerConfig>> {
-    let (chain, key) = (certificates(chain_pem)?, private_key(key_pem)?);
-    let builder = ServerConfig::builder_with_provider(turnout_client::net::crypto_provider());
-    Ok(builder
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(chain, key)?
-        .into())
 }

@@ -70,7 +70,7 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
         .with(asked.unwrap_or_else(|| Targets::new().with_default(Level::INFO)))
         .with(tracing_subscriber::fmt::layer().with_ansi(std::io::stdout().is_terminal()))
         .init();
-    Arc::unwrap_or_clone(turnout_client::net::crypto_provider()).install_default().ok();
+    turnout_model::tls::provider().install_default().ok();
 
     let client = kube::Client::try_default().await.context("cannot configure the Kubernetes client")?;
     let metrics = Metrics::new()?;

@@ -151,7 +151,7 @@ mod tests {
         server::WebPkiClientVerifier,
     };
 
-    use turnout_client::net::crypto_provider;
+    use turnout_model::tls::provider;
 
     use super::*;
 
@@ -180,7 +180,7 @@ mod tests {
     }
 
     fn serves(trusted: &Certificates, served: &Certificates, name: &str, number: u32) -> bool {
-        let verifier = WebPkiServerVerifier::builder_with_provider(roots(trusted), crypto_provider());
+        let verifier = WebPkiServerVerifier::builder_with_provider(roots(trusted), provider().into());
         let name = name.try_into().unwrap();
         verifier
             .build()
@@ -210,7 +210,7 @@ mod tests {
     #[test]
     fn only_the_operator_s_certificate_passes_as_a_client() {
         let certificates = on(0, None, "a.example");
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots(&certificates), crypto_provider());
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots(&certificates), provider().into());
         let verifier = verifier.build().unwrap();
         let passes = |issued| verifier.verify_client_cert(&der(issued), &[], unix(0)).is_ok();
         let operator = certificates.client("operator", day(0)).unwrap();

@@ -3,15 +3,12 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::Context;
-use rustls::{
-    RootCertStore, ServerConfig,
-    pki_types::{CertificateDer, pem::PemObject},
-    server::WebPkiClientVerifier,
-};
+use rustls::{ServerConfig, server::WebPkiClientVerifier};
 use turnout_client::net::crypto_provider;
-use turnout_model::push::{self, Credentials};
-
-use crate::tls;
+use turnout_model::{
+    push::{self, Credentials},
+    tls,
+};
 
 pub struct Mount {
     /// For clients.
@@ -30,10 +27,9 @@ impl Mount {
 
     fn parse(read: impl Fn(&'static str) -> anyhow::Result<String>) -> anyhow::Result<Self> {
         let tls = tls::server_config(&read(push::CERTIFICATE_ENTRY)?, &read(push::PRIVATE_KEY_ENTRY)?)?;
-        let mut authority = RootCertStore::empty();
-        authority.add(CertificateDer::from_pem_slice(read(push::AUTHORITY_ENTRY)?.as_bytes())?)?;
+        let authority = tls::authorities(&read(push::AUTHORITY_ENTRY)?)?;
         let operator_only =
-            WebPkiClientVerifier::builder_with_provider(authority.into(), crypto_provider()).build()?;
+            WebPkiClientVerifier::builder_with_provider(authority, crypto_provider()).build()?;
         let push_tls = ServerConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(operator_only)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, ensure};
 use async_nats::{
     Client, ConnectOptions,
     jetstream::{
@@ -10,7 +10,7 @@ use async_nats::{
         stream::{self, DiscardPolicy, Republish, StorageType, Stream},
     },
 };
-use turnout_model::JetStream;
+use turnout_model::{JetStream, NatsLogin};
 
 use crate::transports::trust;
 
@@ -23,7 +23,6 @@ const BETWEEN_CONNECTS: Duration = Duration::from_millis(100);
 /// Entries beyond this many are dropped from the feed, and read from the stream instead.
 const FEED_CAPACITY: usize = 1024;
 const SMALLEST_MAX_PAYLOAD: usize = 256 * 1024;
-const CREDENTIALS: [&str; 5] = ["username", "password", "token", "nkey", "creds"];
 
 pub struct Subjects {
     pub entry: String,
@@ -46,32 +45,19 @@ impl Subjects {
 }
 
 pub async fn connect(settings: &JetStream) -> anyhow::Result<Client> {
-    let secret = settings.secret.as_ref();
-    if let (Some(name), None) = (&settings.spec.secret_name, secret) {
-        bail!("there is no Secret {name}");
+    let (login, trust) = settings.login()?;
+    let mut options = match login {
+        NatsLogin::Anonymous => ConnectOptions::new(),
+        NatsLogin::Password { username, password } => {
+            ConnectOptions::with_user_and_password(username.into(), password.into())
+        }
+        NatsLogin::Token(token) => ConnectOptions::with_token(token.into()),
+        NatsLogin::Nkey(seed) => ConnectOptions::with_nkey(seed.into()),
+        NatsLogin::Creds(creds) => ConnectOptions::with_credentials(creds).context("cannot use creds")?,
+    };
+    if let Some(trust) = trust {
+        options = options.tls_client_config(trust::client_config(trust)?).require_tls(true);
     }
-    trust::require_any(secret, &[&CREDENTIALS[..], &trust::ENTRIES].concat())?;
-    let [username, password, token, nkey, creds] = CREDENTIALS.map(|entry| trust::text(secret, entry));
-    let options = match (username?, password?, token?, nkey?, creds?) {
-        (None, None, None, None, None) => ConnectOptions::new(),
-        (Some(name), Some(password), None, None, None) => {
-            ConnectOptions::with_user_and_password(name.into(), password.into())
-        }
-        (None, None, Some(token), None, None) => ConnectOptions::with_token(token.into()),
-        (None, None, None, Some(seed), None) => ConnectOptions::with_nkey(seed.into()),
-        (None, None, None, None, Some(creds)) => {
-            ConnectOptions::with_credentials(creds).context("cannot use creds")?
-        }
-        _ => bail!("the Secret needs just one of: username with password, token, nkey and creds"),
-    };
-    let has_certificates =
-        secret.is_some_and(|secret| trust::ENTRIES.iter().any(|entry| secret.contains_key(*entry)));
-    let is_secure = has_certificates || settings.spec.urls.iter().any(|url| url.starts_with("tls:"));
-    let options = if is_secure {
-        options.tls_client_config(trust::client_config(secret)?).require_tls(true)
-    } else {
-        options
-    };
     let client = options
         .name("turnout")
         // The NetworkPolicy and the certificates are for the URLs given, not for those that servers gossip.

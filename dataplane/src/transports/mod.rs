@@ -9,24 +9,29 @@ pub mod webhook;
 
 use std::collections::HashMap;
 
+use anyhow::{Result, bail};
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
-use turnout_model::Transport;
+use turnout_model::{Transport, TransportSpec};
 use turnout_wire::Text;
 
+use self::presence::TransportUp;
 use crate::switch::Switch;
 
-/// The one place that knows every kind of transport. Each keeps trying until `stop`, then finishes
-/// what it has begun and returns.
-async fn run(switch: Switch, transport: Transport, stop: CancellationToken) {
-    if transport.spec.plugin.is_some() {
-        plugin::run(switch, transport, stop).await;
-    } else if transport.spec.http.is_some() {
-        webhook::run(switch, transport, stop).await;
-    } else if transport.spec.mqtt.is_some() {
-        mqtt::run(switch, transport, stop).await;
-    } else if transport.spec.link.is_some() {
-        link::run(switch, transport, stop).await;
+/// The one place that knows every kind of transport. Each keeps trying until `stop`, then finishes what
+/// it has begun and returns. An error is one that only a new spec or Secret can mend.
+fn of_its_kind(
+    switch: Switch,
+    transport: Transport,
+    stop: CancellationToken,
+) -> BoxFuture<'static, Result<()>> {
+    match transport.spec.clone() {
+        TransportSpec { mqtt: Some(spec), .. } => mqtt::run(switch, transport, spec, stop).boxed(),
+        TransportSpec { http: Some(spec), .. } => webhook::run(switch, transport, spec, stop).boxed(),
+        TransportSpec { plugin: Some(spec), .. } => plugin::run(switch, transport, spec, stop).boxed(),
+        TransportSpec { link: Some(spec), .. } => link::run(switch, transport, spec, stop).boxed(),
+        _ => async { bail!("this switch cannot run its kind") }.boxed(),
     }
 }
 
@@ -34,6 +39,22 @@ struct Running {
     transport: Transport,
     stop: CancellationToken,
     task: JoinHandle<()>,
+}
+
+impl Running {
+    fn start(switch: &Switch, transport: &Transport) -> Self {
+        let stop = switch.stopping.child_token();
+        let run = of_its_kind(switch.clone(), transport.clone(), stop.clone());
+        let (metrics, name, stopped) = (switch.metrics.clone(), transport.name.clone(), stop.clone());
+        let task = switch.spawn(async move {
+            if let Err(error) = run.await {
+                let mut up = TransportUp::new(&metrics, &name);
+                up.down(error);
+                stopped.cancelled().await;
+            }
+        });
+        Self { transport: transport.clone(), stop, task }
+    }
 }
 
 pub fn start(switch: &Switch) {
@@ -52,11 +73,7 @@ async fn supervise(switch: Switch) {
             let _ = old.task.await;
         }
         for transport in config.transports() {
-            running.entry(transport.name.clone()).or_insert_with(|| {
-                let stop = switch.stopping.child_token();
-                let task = switch.spawn(run(switch.clone(), transport.clone(), stop.clone()));
-                Running { transport: transport.clone(), stop, task }
-            });
+            running.entry(transport.name.clone()).or_insert_with(|| Running::start(&switch, transport));
         }
         if switch.stopping.run_until_cancelled(configs.changed()).await.is_none() {
             return;

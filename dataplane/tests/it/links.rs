@@ -178,7 +178,7 @@ async fn a_wildcard_source_fetches_nothing_but_matches_what_other_routes_fetch()
         + &route("idle", "west:east/b/*", "app:all", "");
     let far_routes = route("b", "app:local", "app:east/b", "") + &route("a", "app:local", "app:east/a", "");
     let Pair { here, there, near, far } = pair("", &near_routes, &far_routes).await;
-    assert_eq!(near.log().matches("a link fetches only endpoints that a Route names in full").count(), 1);
+    assert_eq!(near.log().matches("fetches only endpoints that a Route names in full").count(), 1);
     send(&there, "app:local", numbered(1)).await;
     assert_eq!(take(&here, "app:all", 1).await[0].source.as_str(), "west:east/a");
     assert_eq!(far.metric(r#"route_queue_depth{route="b"}"#).await, Some(1.0));

@@ -17,7 +17,9 @@ mod load;
 pub mod push;
 mod render;
 pub mod resources;
+mod secret;
 mod target;
+pub mod tls;
 mod yaml;
 
 pub use address::{
@@ -25,8 +27,8 @@ pub use address::{
     is_label, is_name,
 };
 pub use config::{
-    Client, Config, EDRI_ROUTE, JetStream, LARGEST_MESSAGE, Problem, Retry, Route, Settings, Transport,
-    compile,
+    Client, Config, EDRI_ROUTE, JetStream, LARGEST_MESSAGE, NatsLogin, Problem, Retry, Route, Settings,
+    Transport, compile,
 };
 pub use content_key::content_key;
 pub use egress::{Capabilities, Changes};
@@ -37,5 +39,6 @@ pub use key::{Key, KeyError, SecretBytes, parse_keys};
 pub use load::{Manifests, SwitchManifests, load, load_all};
 pub use render::{DROPPED_HEADER, alias, budget_note, oversize_note};
 pub use resources::*;
+pub use secret::{Secret, SecretData, SecretError, Secrets, Trust};
 pub use target::{Admission, DestinationState, Facts, Target};
 pub use yaml::LoadError;

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Key, SecretData};
+use crate::{Key, Secrets};
 
 pub const PORT: u16 = 8897;
 pub const PATH: &str = "/v1/config";
@@ -56,5 +56,5 @@ pub struct KeyUse {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Credentials {
     pub keys: BTreeMap<String, Vec<Key>>,
-    pub secrets: BTreeMap<String, SecretData>,
+    pub secrets: Secrets,
 }

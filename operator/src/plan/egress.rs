@@ -2,9 +2,8 @@
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
-use reqwest::Url;
 use serde_json::{Value, json};
-use turnout_model::{EgressSpec, JetStreamSpec, RouteSpec, SERVICE, ServiceAddress, TransportSpec, is_label};
+use turnout_model::{Dialling, EgressSpec, FarEnd, RouteSpec, SERVICE, ServiceAddress, is_label};
 
 use super::network::peers;
 use crate::kubernetes::{Kind, ObjectId};
@@ -44,98 +43,56 @@ pub fn service_rule(id: &ObjectId, port: u16, services: &Services) -> Result<Opt
     pods_behind(id, port, services).map(Reach::rule)
 }
 
-/// A host and port that a transport dials.
-pub struct FarEnd {
-    host: String,
-    port: u16,
+/// The Service that the host may stand for, and whether it can stand for nothing else.
+pub fn service_at(end: &FarEnd, namespace: &str, cluster_domain: &str) -> Option<(ObjectId, bool)> {
+    let host = end.host.trim_matches('.').to_lowercase();
+    let qualified =
+        host.strip_suffix(&format!(".svc.{cluster_domain}")).or_else(|| host.strip_suffix(".svc"));
+    let labels: Vec<_> = qualified.unwrap_or(&host).split('.').collect();
+    let (name, namespace, certain) = match (labels.as_slice(), qualified.is_some()) {
+        ([name], false) => (name, namespace, true),
+        ([name, namespace], certain) | ([_, name, namespace], certain @ true) => (name, *namespace, certain),
+        _ => return None,
+    };
+    (is_label(name) && is_label(namespace)).then(|| (Kind::Service.id(namespace, name), certain))
 }
 
-pub fn far_ends(transport: &TransportSpec) -> Vec<FarEnd> {
-    let webhooks =
-        transport.http.iter().flat_map(|http| http.endpoints.values()).map(|endpoint| endpoint.url.clone());
-    let broker = transport.mqtt.iter().map(|mqtt| mqtt.url.clone());
-    let link = transport.link.iter().map(|link| format!("link://{}", link.address));
-    webhooks.chain(broker).chain(link).filter_map(|url| FarEnd::of(&url)).collect()
-}
-
-pub fn nats_servers(jetstream: &JetStreamSpec) -> Vec<FarEnd> {
-    jetstream.urls.iter().filter_map(|url| FarEnd::of(url)).collect()
-}
-
-impl FarEnd {
-    fn of(url: &str) -> Option<Self> {
-        let url = Url::parse(url).ok()?;
-        let port = url.port_or_known_default().unwrap_or(match url.scheme() {
-            "mqtt" => 1883,
-            "mqtts" => 8883,
-            _ => 4222,
-        });
-        Some(Self { host: url.host_str()?.trim_matches(['[', ']', '.']).to_lowercase(), port })
-    }
-
-    /// The Service that the host may stand for, and whether it can stand for nothing else.
-    pub fn service(&self, namespace: &str, cluster_domain: &str) -> Option<(ObjectId, bool)> {
-        let host = self.host.strip_suffix(&format!(".svc.{cluster_domain}"));
-        let qualified = host.or_else(|| self.host.strip_suffix(".svc"));
-        let labels: Vec<_> = qualified.unwrap_or(&self.host).split('.').collect();
-        let (name, namespace, certain) = match (labels.as_slice(), qualified.is_some()) {
-            ([name], false) => (name, namespace, true),
-            ([name, namespace], certain) | ([_, name, namespace], certain @ true) => {
-                (name, *namespace, certain)
-            }
-            _ => return None,
+fn reach(end: &FarEnd, namespace: &str, cluster_domain: &str, services: &Services) -> Reach {
+    let ports = Some(vec![tcp(json!(end.port))]);
+    if let Ok(address) = end.host.parse::<IpAddr>() {
+        let (link_local, bits) = match address.to_canonical() {
+            IpAddr::V4(address) => (address.is_link_local(), 32),
+            IpAddr::V6(address) => (address.is_unicast_link_local(), 128),
         };
-        (is_label(name) && is_label(namespace)).then(|| (Kind::Service.id(namespace, name), certain))
+        let block = json!({"ipBlock": {"cidr": format!("{}/{bits}", address.to_canonical())}});
+        return Reach { to: if link_local { Vec::new() } else { vec![block] }, ports };
     }
-
-    fn reach(&self, namespace: &str, cluster_domain: &str, services: &Services) -> Reach {
-        let ports = Some(vec![tcp(json!(self.port))]);
-        if let Ok(address) = self.host.parse::<IpAddr>() {
-            let (link_local, bits) = match address.to_canonical() {
-                IpAddr::V4(address) => (address.is_link_local(), 32),
-                IpAddr::V6(address) => (address.is_unicast_link_local(), 128),
-            };
-            let block = json!({"ipBlock": {"cidr": format!("{}/{bits}", address.to_canonical())}});
-            return Reach { to: if link_local { Vec::new() } else { vec![block] }, ports };
-        }
-        let Some((id, certain)) = self.service(namespace, cluster_domain) else {
-            return Reach { to: anywhere(), ports };
-        };
-        pods_behind(&id, self.port, services).unwrap_or_else(|_| {
-            // A Service that is missing, or in a namespace that the operator may not read, is at least there.
-            let unseen = certain && !services.contains_key(&id);
-            let to =
-                if unseen { vec![json!({"namespaceSelector": named(&id.namespace)})] } else { anywhere() };
-            Reach { to, ports }
-        })
-    }
+    let Some((id, certain)) = service_at(end, namespace, cluster_domain) else {
+        return Reach { to: anywhere(), ports };
+    };
+    pods_behind(&id, end.port, services).unwrap_or_else(|_| {
+        // A Service that is missing, or in a namespace that the operator may not read, is at least there.
+        let unseen = certain && !services.contains_key(&id);
+        let to = if unseen { vec![json!({"namespaceSelector": named(&id.namespace)})] } else { anywhere() };
+        Reach { to, ports }
+    })
 }
 
-pub fn transport_rules(
-    transport: &TransportSpec,
+/// The rules that let one transport, or the store, reach its far ends.
+pub fn dialling_rules(
+    Dialling { far_ends, egress }: Dialling,
     namespace: &str,
     cluster_domain: &str,
     services: &Services,
 ) -> Vec<Value> {
-    let mut defaults: Vec<_> =
-        far_ends(transport).iter().map(|end| end.reach(namespace, cluster_domain, services)).collect();
-    if transport.plugin.is_some() {
+    let defaults = match far_ends {
+        Some(ends) => ends.iter().map(|end| reach(end, namespace, cluster_domain, services)).collect(),
         // Some network plugins match pods only by selector, never by address block.
-        defaults
-            .push(Reach { to: [anywhere(), vec![json!({"namespaceSelector": {}})]].concat(), ports: None });
-    }
-    rules(defaults, transport.egress.clone().unwrap_or_default())
-}
-
-pub fn nats_rules(
-    jetstream: &JetStreamSpec,
-    namespace: &str,
-    cluster_domain: &str,
-    services: &Services,
-) -> Vec<Value> {
-    let defaults =
-        nats_servers(jetstream).iter().map(|end| end.reach(namespace, cluster_domain, services)).collect();
-    rules(defaults, jetstream.egress.clone().unwrap_or_default())
+        None => {
+            vec![Reach { to: [anywhere(), vec![json!({"namespaceSelector": {}})]].concat(), ports: None }]
+        }
+    };
+    rules(defaults, egress.cloned().unwrap_or_default())
 }
 
 fn rules(defaults: Vec<Reach>, own: EgressSpec) -> Vec<Value> {
@@ -210,8 +167,14 @@ mod tests {
         .into()
     }
 
+    fn rules_of(switch: Value) -> Vec<Value> {
+        let switch: turnout_model::SwitchSpec = serde_json::from_value(switch).unwrap();
+        let rules = |dialling| dialling_rules(dialling, "shop", "cluster.local", &services());
+        switch.connections().flat_map(rules).collect()
+    }
+
     fn rules(transport: Value) -> Vec<Value> {
-        transport_rules(&serde_json::from_value(transport).unwrap(), "shop", "cluster.local", &services())
+        rules_of(json!({"transports": [transport]}))
     }
 
     fn webhook(url: &str) -> Vec<Value> {
@@ -235,14 +198,24 @@ mod tests {
 
     #[test]
     fn nats_is_reached_at_its_pods_or_on_its_default_port() {
-        let spec =
-            serde_json::from_value(json!({"urls": ["nats://broker.infra:80", "tls://192.0.2.7"]})).unwrap();
-        let rules = nats_rules(&spec, "shop", "cluster.local", &services());
+        let urls = ["nats://broker.infra:80", "tls://192.0.2.7"];
+        let rules = rules_of(json!({"store": {"jetstream": {"urls": urls}}}));
         assert_eq!(rules[0]["to"][0]["podSelector"]["matchLabels"]["app"], "broker");
         assert_eq!(
             rules[1],
             json!({"to": [{"ipBlock": {"cidr": "192.0.2.7/32"}}], "ports": [tcp(json!(4222))]})
         );
+    }
+
+    #[test]
+    fn a_broker_and_a_far_switch_are_reached_on_their_ports() {
+        for (transport, port) in [
+            (json!({"name": "t", "mqtt": {"url": "mqtt://example.org"}}), 1883),
+            (json!({"name": "t", "mqtt": {"url": "mqtts://example.org"}}), 8883),
+            (json!({"name": "t", "link": {"address": "Example.org.:8900", "secretName": "s"}}), 8900),
+        ] {
+            assert_eq!(rules(transport), [json!({"to": anywhere(), "ports": [tcp(json!(port))]})]);
+        }
     }
 
     #[test]

@@ -22,16 +22,10 @@ impl Worker {
     ) -> Result<Vec<Value>, ApiError> {
         let (namespace, domain) = (&self.switch.namespace, &self.context.settings.cluster_domain);
         let services = self.read_services(spec, resources).await?;
-        let transports = spec.transports.iter();
-        let mut rules: Vec<_> = transports
-            .flat_map(|transport| egress::transport_rules(transport, namespace, domain, &services))
+        let mut rules: Vec<_> = spec
+            .connections()
+            .flat_map(|dialling| egress::dialling_rules(dialling, namespace, domain, &services))
             .collect();
-        rules.extend(
-            spec.store
-                .jetstream
-                .iter()
-                .flat_map(|nats| egress::nats_rules(nats, namespace, domain, &services)),
-        );
 
         for route in &resources.routes {
             let Ok(spec) = &route.spec else { continue };
@@ -55,10 +49,10 @@ impl Worker {
         let routes = resources.routes.iter().filter_map(|route| route.spec.as_ref().ok());
         let of_routes =
             routes.flat_map(|route| egress::route_services(namespace, route)).map(|(_, id, _)| id);
-        let far_ends = spec.transports.iter().flat_map(egress::far_ends);
-        let far_ends = far_ends.chain(spec.store.jetstream.iter().flat_map(egress::nats_servers));
-        let of_transports =
-            far_ends.filter_map(|end| end.service(namespace, &settings.cluster_domain)).map(|(id, _)| id);
+        let far_ends = spec.connections().flat_map(|dialling| dialling.far_ends).flatten();
+        let of_transports = far_ends
+            .filter_map(|end| egress::service_at(&end, namespace, &settings.cluster_domain))
+            .map(|(id, _)| id);
         let named: BTreeSet<_> = of_routes.chain(of_transports).collect();
 
         let mut services = Services::new();

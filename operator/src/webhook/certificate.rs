@@ -5,7 +5,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Context;
 use jiff::Timestamp;
 use k8s_openapi::{
     ByteString,
@@ -15,10 +14,7 @@ use kube::{
     Api, Resource,
     api::{Patch, PatchParams, PostParams},
 };
-use rustls::{
-    ServerConfig,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-};
+use rustls::ServerConfig;
 use serde_json::json;
 use tokio::{
     sync::watch,
@@ -107,18 +103,7 @@ impl Keeper {
             let params = PatchParams { field_manager: write.field_manager, ..Default::default() };
             self.configurations.patch(&self.configuration, &params, &patch).await?;
         }
-        server_config(self.held.insert(current))
+        let server = &self.held.insert(current).server;
+        Ok(turnout_model::tls::server_config(&server.certificate, &server.key)?)
     }
-}
-
-fn server_config(Certificates { server, .. }: &Certificates) -> anyhow::Result<Arc<ServerConfig>> {
-    let certificate = CertificateDer::from_pem_slice(server.certificate.as_bytes())?;
-    // The parser's own error could quote the key.
-    let key = PrivateKeyDer::from_pem_slice(server.key.as_bytes()).ok().context("its key is not PEM")?;
-    let builder = ServerConfig::builder_with_provider(turnout_client::net::crypto_provider());
-    Ok(builder
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(vec![certificate], key)?
-        .into())
 }

@@ -23,14 +23,13 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use turnout_client::{Authority, Client, Error, Options, Status};
-use turnout_model::{Config, LinkSpec, SourcePattern, Transport};
+use turnout_model::{Config, LinkLogin, LinkSpec, SourcePattern, Transport};
 use turnout_wire::{Address, Bytes, Text, link::Peer};
 
 use self::{inbound::Inbound, outbound::Outbound, pump::pump};
 use super::presence::{Backoff, TransportUp};
 use crate::switch::Switch;
 
-const CA_ENTRY: &str = "ca.crt";
 /// For what is under way to be answered, and again for the settlements to be confirmed.
 const TIME_TO_FINISH: Duration = Duration::from_secs(3);
 /// A connection that ends sooner does not shorten the wait before the next.
@@ -63,30 +62,22 @@ impl Direction {
     }
 }
 
-pub async fn run(switch: Switch, transport: Transport, stop: CancellationToken) {
-    let Some(spec) = transport.spec.link.clone() else { return };
-    match options(&transport, &spec) {
-        Ok(options) => {
-            let options = watch::Sender::new(options);
-            Link::new(switch, transport.name, Role::Switch(spec)).keep_up(options.subscribe(), stop).await;
-        }
-        Err(error) => {
-            let mut presence = TransportUp::new(&switch.metrics, &transport.name);
-            presence.down(format_args!("in Secret {}, {error}", spec.secret_name));
-            stop.cancelled().await;
-        }
-    }
-}
-
-fn options(transport: &Transport, spec: &LinkSpec) -> Result<Options, Error> {
-    let authority = transport.secret_value(&spec.secret_name, CA_ENTRY);
-    Ok(Options {
-        key: transport.link_keys.first().map(|key| Bytes::copy_from_slice(key.as_bytes())),
+pub async fn run(
+    switch: Switch,
+    transport: Transport,
+    spec: LinkSpec,
+    stop: CancellationToken,
+) -> anyhow::Result<()> {
+    let LinkLogin { keys, authority } = spec.login(&transport.secrets)?;
+    let options = watch::Sender::new(Options {
+        key: keys.first().map(|key| Bytes::copy_from_slice(key.as_bytes())),
         authority: authority.map(|pem| Authority::from_pem(pem.as_bytes())).transpose()?,
         server_name: spec.server_name.clone(),
         peer: Peer::Switch,
         ..Options::new(&spec.address)
-    })
+    });
+    Link::new(switch, transport.name, Role::Switch(spec)).keep_up(options.subscribe(), stop).await;
+    Ok(())
 }
 
 /// The link's addresses in the Routes. A wildcard source names no queue that could be fetched.

@@ -7,17 +7,16 @@ use mqtt_proto::{
     QoS,
     v5::{Connack, Connect, ConnectReasonCode, Packet},
 };
-use reqwest::Url;
 use rustls::pki_types::ServerName;
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsConnector;
 use tokio_util::either::Either;
 use turnout_client::net::HANDSHAKE_TIMEOUT;
-use turnout_model::{MqttVersion, Transport};
+use turnout_model::{FarEnd, MqttLogin, MqttSpec, MqttVersion, Transport};
 use turnout_wire::{Bytes, Text};
 
 use super::{
-    codec::{Incoming, can_carry, reason},
+    codec::{Incoming, reason},
     connection::{Connection, KEEP_ALIVE_SECONDS},
 };
 use crate::{engine::Engine, transports::trust};
@@ -40,33 +39,22 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub fn new(transport: &Transport) -> anyhow::Result<Self> {
-        let spec = transport.spec.mqtt.as_ref().context("it is not an MQTT transport")?;
-        let secret = spec.secret_name.as_ref().and_then(|name| transport.secrets.get(name));
-        trust::require_any(secret, &[&["username", "password"][..], &trust::ENTRIES].concat())?;
-        let url = Url::parse(&spec.url)?;
-        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned();
-        let tls = match url.scheme() {
-            "mqtts" => Some((Arc::new(trust::client_config(secret)?).into(), host.clone().try_into()?)),
-            _ => None,
+    pub fn new(transport: &Transport, spec: &MqttSpec) -> anyhow::Result<Self> {
+        let FarEnd { host, port } = spec.broker().context("its URL has no host")?;
+        let MqttLogin { username, password, trust } = spec.login(&transport.secrets)?;
+        let tls = match trust {
+            Some(trust) => Some((Arc::new(trust::client_config(trust)?).into(), host.clone().try_into()?)),
+            None => None,
         };
-        let (username, password) = (trust::text(secret, "username")?, trust::text(secret, "password")?);
-        for (what, text) in
-            [("username", username), ("password", password), ("clientId", spec.client_id.as_deref())]
-        {
-            ensure!(text.is_none_or(can_carry), "MQTT cannot carry this {what}");
-        }
-        let may_go_alone = username.is_some() || spec.version == MqttVersion::V5;
-        ensure!(password.is_none() || may_go_alone, "on MQTT 3.1.1 a password needs a username");
         Ok(Self {
             name: transport.name.clone(),
             version: spec.version,
-            port: url.port().unwrap_or(if tls.is_some() { 8883 } else { 1883 }),
             host,
+            port,
             tls,
             client_id: spec.client_id.clone(),
             username: username.map(Into::into),
-            password: password.map(|password| password.to_owned().into()),
+            password: password.map(Into::into),
         })
     }
 

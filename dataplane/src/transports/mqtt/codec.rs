@@ -23,12 +23,6 @@ pub enum Incoming {
     Unreadable(Option<Pid>, Fault),
 }
 
-/// Brokers drop a client that sends a control character or a noncharacter in any string.
-pub fn can_carry(text: &str) -> bool {
-    let is_noncharacter = |c: char| matches!(c, '\u{fdd0}'..='\u{fdef}') || u32::from(c) & 0xfffe == 0xfffe;
-    text.len() <= usize::from(u16::MAX) && !text.chars().any(|c| c.is_control() || is_noncharacter(c))
-}
-
 /// A reason code, with the broker's own words on one line.
 pub fn reason(code: impl Debug, words: &Option<Arc<str>>) -> String {
     match words {

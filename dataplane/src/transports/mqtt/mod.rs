@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
-use turnout_model::Transport;
+use turnout_model::{MqttSpec, Transport};
 
 use self::{broker::Broker, outbox::Suspects, session::Session};
 use super::presence::{Backoff, TransportUp};
@@ -30,15 +30,14 @@ use crate::switch::Switch;
 /// A session that ends sooner does not reset the backoff, or two clients with one id would fight flat out.
 const STEADY: Duration = Duration::from_secs(10);
 
-pub async fn run(switch: Switch, transport: Transport, stop: CancellationToken) {
+pub async fn run(
+    switch: Switch,
+    transport: Transport,
+    spec: MqttSpec,
+    stop: CancellationToken,
+) -> anyhow::Result<()> {
+    let broker = Broker::new(&transport, &spec)?;
     let mut up = TransportUp::new(&switch.metrics, &transport.name);
-    let broker = match Broker::new(&transport) {
-        Ok(broker) => broker,
-        Err(error) => {
-            up.down(error);
-            return stop.cancelled().await;
-        }
-    };
     let (mut backoff, mut suspects) = (Backoff::default(), Suspects::default());
     while let Some(opened) = stop.run_until_cancelled(Session::open(&switch, &broker)).await {
         let began = Instant::now();
@@ -54,4 +53,5 @@ pub async fn run(switch: Switch, transport: Transport, stop: CancellationToken) 
         }
         stop.run_until_cancelled(sleep(backoff.next_wait())).await;
     }
+    Ok(())
 }

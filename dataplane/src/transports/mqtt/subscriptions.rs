@@ -9,9 +9,9 @@ use mqtt_proto::{
     Pid, QoS, TopicFilter,
     v5::{RetainHandling, Subscribe, SubscribeReasonCode, SubscriptionOptions, Unsubscribe},
 };
-use turnout_model::{Config, MqttVersion};
+use turnout_model::{Config, MqttVersion, mqtt_can_carry as can_carry};
 
-use super::{codec::can_carry, connection::Connection};
+use super::connection::Connection;
 use crate::engine::Engine;
 
 /// Packet ids from here up are for subscribing, and those below for publishing.

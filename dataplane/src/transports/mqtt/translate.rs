@@ -6,10 +6,9 @@ use mqtt_proto::{
     Pid, QosPid, TopicName,
     v5::{Publish, PublishProperties, UserProperty},
 };
-use turnout_model::{Config, MqttVersion};
+use turnout_model::{Config, MqttVersion, mqtt_can_carry as can_carry};
 use turnout_wire::{Address, Code, Delivery, Fault, Message, Priority};
 
-use super::codec::can_carry;
 use crate::http::fields;
 
 pub fn message(protocol: &str, publish: Publish) -> Result<(Address, Message), Fault> {

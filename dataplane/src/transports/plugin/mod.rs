@@ -60,18 +60,24 @@ impl Host {
     }
 }
 
-pub async fn run(switch: Switch, transport: Transport, stop: CancellationToken) {
-    let Some(spec) = transport.spec.plugin.clone() else { return };
+pub async fn run(
+    switch: Switch,
+    transport: Transport,
+    spec: PluginSpec,
+    stop: CancellationToken,
+) -> anyhow::Result<()> {
+    let config = spec.config_with(&transport.secrets)?.to_string();
     let plugin = switch.plugins.add(&switch, &transport.name);
     let inbox = Inbox::open(&switch);
     let host = Arc::new(Host { switch, spec, plugin, inbox, given_up: watch::Sender::new(()), stop });
     let hosting = async {
         if let Some(sockets) = host.stop.run_until_cancelled(listen(&host)).await {
-            serve(&host, sockets, &transport.plugin_config().to_string()).await;
+            serve(&host, sockets, &config).await;
         }
     };
     hosting.instrument(tracing::info_span!("plugin", transport = &*transport.name)).await;
     host.switch.plugins.remove(&transport.name);
+    Ok(())
 }
 
 /// The plugin's socket, and the one for its handoff if it has one. In a cluster their directory comes

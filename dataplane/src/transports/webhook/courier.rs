@@ -20,10 +20,7 @@ use tokio_util::sync::CancellationToken;
 use turnout_model::Capabilities;
 use turnout_wire::{Address, Credit, Delivery, Settlement, Text};
 
-use super::{
-    endpoint::{Endpoint, Poster},
-    request, response,
-};
+use super::{endpoint::Endpoint, poster::Poster, request, response};
 use crate::{
     engine::{Selector, Subscribe},
     switch::Switch,

@@ -1,10 +1,11 @@
 //! Deliveries as HTTP requests: the endpoints of `http` transports, and `service:` destinations.
 //!
-//! Each destination has a `courier` of its own, so none delays another. `endpoint` is where and how it
-//! posts, `request` turns a delivery into headers, and `response` turns the answer into a settlement.
+//! Each destination has a `courier` of its own, so none delays another. `endpoint` is where it posts
+//! and `poster` how; `request` turns a delivery into headers, and `response` the answer into a settlement.
 
 mod courier;
 mod endpoint;
+mod poster;
 mod request;
 mod response;
 
@@ -12,16 +13,22 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
-use turnout_model::{Config, SERVICE, Transport};
+use turnout_model::{Config, HttpSpec, SERVICE, Transport};
 use turnout_wire::Address;
 
 use self::endpoint::{Endpoint, ServiceNames};
 use super::presence::TransportUp;
 use crate::switch::Switch;
 
-pub async fn run(switch: Switch, transport: Transport, stop: CancellationToken) {
-    let endpoints = endpoint::of_transport(&transport);
+pub async fn run(
+    switch: Switch,
+    transport: Transport,
+    spec: HttpSpec,
+    stop: CancellationToken,
+) -> anyhow::Result<()> {
+    let endpoints = endpoint::of_transport(&transport, &spec);
     follow(&switch, &transport.name, &stop, |_| endpoints.clone()).await;
+    Ok(())
 }
 
 #[derive(clap::Args)]

@@ -1,10 +1,6 @@
 //! The headers of a delivery's request, and their Standard Webhooks signature.
 
-use anyhow::{Context, ensure};
-use base64::{
-    Engine,
-    engine::general_purpose::{STANDARD, STANDARD_NO_PAD},
-};
+use base64::{Engine, engine::general_purpose::STANDARD};
 use hmac::{Hmac, KeyInit, Mac};
 use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use sha2::Sha256;
@@ -13,25 +9,15 @@ use turnout_wire::Delivery;
 
 use crate::http::{cloudevents, fields};
 
-/// Signs with every key, so that a receiver can move from one to the next.
-#[derive(Default)]
 pub struct Signer(Vec<Hmac<Sha256>>);
 
 impl Signer {
-    /// The least that Standard Webhooks allows.
-    const MIN_KEY_BYTES: usize = 24;
-
-    pub fn new(keys: &str) -> anyhow::Result<Self> {
-        let advice = "signingKey in the Secret is not whsec_ and the base64 of 24 or more bytes";
-        let keys = keys.split_whitespace().map(|key| {
-            let encoded = key.strip_prefix("whsec_").unwrap_or(key).trim_end_matches('=');
-            // The decoder's own error would quote a piece of the key.
-            let key = STANDARD_NO_PAD.decode(encoded).ok().filter(|key| key.len() >= Self::MIN_KEY_BYTES);
-            key.and_then(|key| Hmac::new_from_slice(&key).ok()).context(advice)
-        });
-        let keys = keys.collect::<anyhow::Result<Vec<_>>>()?;
-        ensure!(!keys.is_empty(), advice);
-        Ok(Self(keys))
+    pub fn new(keys: &[Vec<u8>]) -> Self {
+        Self(
+            keys.iter()
+                .map(|key| Hmac::new_from_slice(key).expect("HMAC takes a key of any length"))
+                .collect(),
+        )
     }
 
     fn sign(&self, id: &str, timestamp: i64, body: &[u8]) -> Option<String> {
@@ -85,16 +71,8 @@ mod tests {
     /// The example that the Standard Webhooks libraries are tested with.
     #[test]
     fn the_signature_is_that_of_standard_webhooks() {
-        let signer = Signer::new("whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw").unwrap();
+        let signer = Signer::new(&[STANDARD.decode("MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw").unwrap()]);
         let signature = signer.sign("msg_p5jXN8AQM9LWM0D4loKWxJek", 1614265330, br#"{"test": 2432232314}"#);
         assert_eq!(signature.unwrap(), "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE=");
-    }
-
-    #[test]
-    fn a_key_that_is_empty_short_or_not_base64_is_refused_without_being_quoted() {
-        for key in ["", "whsec_", "whsec_c2hvcnQ=", "whsec_not*base64*not*base64*not*base64*"] {
-            let error = format!("{:#}", Signer::new(key).err().unwrap());
-            assert!(error.starts_with("signingKey in the Secret") && !error.contains('*'), "{error}");
-        }
     }
 }

@@ -9,10 +9,11 @@ use std::{
 use sha2::{Digest, Sha256};
 use turnout_wire::{Address, Text};
 
-use super::problem::{Findings, check_count, check_name, check_range, require};
+use super::problem::Findings;
 use crate::{
     APP, DEFAULT_MAX_HOPS, Key, Kind, MAX_ADDRESSES, Resources, SourcePattern, SwitchSecretSpec,
-    address::stems, resources::Mistake,
+    address::stems,
+    resources::mistake::{Mistake, check_count, check_name, check_range, require},
 };
 
 #[derive(Debug, Clone, PartialEq)]

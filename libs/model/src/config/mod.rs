@@ -1,6 +1,7 @@
 //! Resources compiled into what the data plane looks up. One invalid resource never stops the others.
 
 mod client;
+mod medium;
 mod policy;
 mod problem;
 mod route;
@@ -16,15 +17,15 @@ use std::{
 
 pub use client::Client;
 use client::Clients;
+pub(crate) use medium::Medium;
 use policy::Policies;
 pub(crate) use policy::Policy;
 use problem::Findings;
 pub use problem::Problem;
 pub use route::{EDRI_ROUTE, Retry, Route};
 pub use settings::{LARGEST_MESSAGE, Settings};
-pub use store::JetStream;
+pub use store::{JetStream, NatsLogin};
 use table::Table;
-pub(crate) use transport::Medium;
 pub use transport::Transport;
 use turnout_wire::Address;
 
@@ -170,7 +171,6 @@ impl Config {
         self.clients.get(name)
     }
 
-    /// Those that can run. One whose Secret is missing is left out, and its deliveries wait.
     pub fn transports(&self) -> impl Iterator<Item = &Transport> {
         self.transports.iter()
     }

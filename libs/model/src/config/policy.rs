@@ -7,12 +7,12 @@ use std::{
 
 use turnout_wire::Address;
 
-use super::problem::{Findings, check_limit, require};
+use super::problem::Findings;
 use crate::{
     EDRI_ROUTE, Kind, PolicyMatch, PolicyRules, PolicySpec, Resource, Resources, SwitchSpec,
     address::{BUILT_IN, is_label, is_name},
     condition::Condition,
-    resources::Mistake,
+    resources::mistake::{Mistake, check_limit, require},
 };
 
 #[derive(Debug)]

@@ -1,8 +1,11 @@
-use std::{collections::HashSet, fmt, ops::RangeInclusive};
+use std::{collections::HashSet, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Kind, Resource, address::is_name, resources::Mistake};
+use crate::{
+    Kind, Resource,
+    resources::mistake::{Mistake, check_name},
+};
 
 pub(super) const NO_CLIENT: &str = "no SwitchSecret";
 
@@ -66,38 +69,4 @@ impl Findings {
         }
         first
     }
-}
-
-pub(super) fn require(
-    holds: bool,
-    place: impl fmt::Display,
-    message: impl fmt::Display,
-) -> Result<(), Mistake> {
-    if holds { Ok(()) } else { Err(Mistake::new(place, message)) }
-}
-
-pub(super) fn check_name(place: impl fmt::Display, name: &str) -> Result<(), Mistake> {
-    require(
-        is_name(name),
-        place,
-        format_args!("{name:?} is not a name: use lower-case letters, digits and -"),
-    )
-}
-
-pub(super) fn check_range<T: PartialOrd + fmt::Display>(
-    place: impl fmt::Display,
-    value: T,
-    range: RangeInclusive<T>,
-) -> Result<(), Mistake> {
-    let (least, most) = (range.start(), range.end());
-    require(range.contains(&value), place, format_args!("{value} is not between {least} and {most}"))
-}
-
-pub(super) fn check_count(place: impl fmt::Display, count: usize, most: usize) -> Result<(), Mistake> {
-    require(count <= most, place, format_args!("{count} entries are over the limit of {most}"))
-}
-
-/// Elsewhere 0 often means "no limit", and here it would mean "nothing passes".
-pub(super) fn check_limit(place: impl fmt::Display, limit: Option<u64>) -> Result<(), Mistake> {
-    require(limit != Some(0), place, "must be at least 1; for no limit, remove the key")
 }

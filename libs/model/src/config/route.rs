@@ -7,15 +7,17 @@ use turnout_wire::{Address, Text};
 use super::{
     Config, Settings,
     client::Clients,
-    problem::{Findings, NO_CLIENT, check_count, check_limit, require},
-    store::RUN_IT_ELSEWHERE,
+    problem::{Findings, NO_CLIENT},
 };
 use crate::{
     APP, AddressSpec, EDRI, Kind, MAX_ADDRESSES, Resources, RetrySpec, RouteSpec, SERVICE, ServiceAddress,
     SourcePattern, SwitchSpec,
     address::{BUILT_IN, is_label, is_name, stems},
     condition::Condition,
-    resources::Mistake,
+    resources::{
+        Side,
+        mistake::{Mistake, check_count, check_limit, require},
+    },
 };
 
 /// The built-in Route among the EDRI routers of one SwitchSecret. No resource can have this name.
@@ -140,21 +142,22 @@ pub(super) fn compile_all(
     routes
 }
 
-/// A link fetches only the endpoints that some Route names in full.
+/// Some transports fetch only the endpoints that a Route names in full.
 fn warn_of_idle_wildcards(routes: &[Arc<Route>], switch: Option<&SwitchSpec>, findings: &mut Findings) {
-    let is_link = |source: &Address| {
-        switch.and_then(|switch| switch.transport(source.protocol())).is_some_and(|t| t.link.is_some())
+    let needs_naming = |source: &Address| {
+        let kind = switch.and_then(|switch| switch.transport(source.protocol())?.kind());
+        kind.is_some_and(|kind| !kind.follows_wildcards())
     };
     let sources = routes.iter().flat_map(|route| {
         route.spec.sources.iter().enumerate().map(move |(index, source)| (route, index, &source.0))
     });
     let (wildcards, fetched): (Vec<_>, Vec<_>) = sources
-        .filter(|(.., source)| is_link(source))
+        .filter(|(.., source)| needs_naming(source))
         .partition(|(.., source)| source.as_str().ends_with('*'));
     let matched: HashSet<_> = fetched.iter().flat_map(|(.., source)| stems(source.as_str())).collect();
     for (route, index, source) in wildcards {
         if !matched.contains(source.as_str().trim_end_matches('*')) {
-            let why = "a link fetches only endpoints that a Route names in full, and none of those is under";
+            let why = "this transport fetches only endpoints that a Route names in full, and none of those is under";
             findings.warn(
                 Kind::Route,
                 &route.name,
@@ -162,12 +165,6 @@ fn warn_of_idle_wildcards(routes: &[Arc<Route>], switch: Option<&SwitchSpec>, fi
             );
         }
     }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Side {
-    Source,
-    Destination,
 }
 
 impl Side {
@@ -246,22 +243,9 @@ fn check_address(
         let known = known.collect::<Vec<_>>().join(", ");
         return wrong(&format!("add a transport {protocol} to the Switch, or use one of {known}"));
     };
-    match &transport.http {
-        Some(_) if side == Side::Source => wrong("a webhook can only be a destination"),
-        Some(http) if !http.endpoints.contains_key(endpoint) => {
-            wrong("add this endpoint to the transport's http.endpoints")
-        }
-        None if transport.mqtt.is_some() && endpoint.contains(['+', '#']) => {
-            wrong("MQTT's + and # are not used here; a source may end in /*")
-        }
-        None if transport.mqtt.is_some() && endpoint.starts_with("$share/") => {
-            wrong("shared subscriptions are not supported; name the topic itself")
-        }
-        None if transport.mqtt.is_some() && side == Side::Source && switch.replicas > 1 => wrong(&format!(
-            "an MQTT subscription has to run once, and this Switch has several replicas: {RUN_IT_ELSEWHERE}"
-        )),
-        _ => Ok(()),
-    }
+    let checked =
+        transport.kind().map_or(Ok(()), |kind| kind.check_endpoint(endpoint, side, switch.replicas));
+    checked.or_else(|why| wrong(&why))
 }
 
 fn warnings(spec: &RouteSpec, clients: &Clients) -> Vec<String> {

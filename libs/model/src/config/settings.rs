@@ -3,15 +3,20 @@ use std::time::Duration;
 use turnout_wire::{Attachment, Code, Fault, Message};
 
 use super::{
-    problem::{Findings, check_limit, check_name, check_range, require},
+    problem::Findings,
     store::{self, JetStream},
     transport,
 };
-use crate::{ByteSize, Kind, Resources, SecretData, ServiceDeliverySpec, SwitchSpec, resources::Mistake};
+use crate::{
+    ByteSize, Kind, Resources, Secret, SecretError, ServiceDeliverySpec, SwitchSpec, WebhookCredentials,
+    resources::{
+        MAX_CONCURRENCY, SIGNING_KEY,
+        mistake::{Mistake, check_limit, check_name, check_range, require},
+    },
+};
 
 /// SQLite refuses a value of a billion bytes.
 pub const LARGEST_MESSAGE: ByteSize = ByteSize::mebibytes(512);
-pub(super) const MAX_CONCURRENCY: u32 = 1024;
 
 /// The Switch's values that the data plane uses.
 #[derive(Debug, Clone, PartialEq)]
@@ -37,8 +42,8 @@ pub struct Settings {
     pub mailbox_ttl: Duration,
     pub edri_version: u8,
     pub service_delivery: ServiceDeliverySpec,
-    /// The Secret that `service_delivery` names, if it exists.
-    pub service_secret: Option<SecretData>,
+    /// The Secret that `service_delivery` names. A Service gets the signature, and nothing else of it.
+    pub service_secret: Result<Secret, SecretError>,
 }
 
 impl Default for Settings {
@@ -87,19 +92,19 @@ impl Settings {
             mailbox_ttl: spec.edri.mailbox_ttl.0,
             edri_version: spec.edri.version,
             service_delivery: spec.service_delivery.clone(),
-            service_secret: None,
+            service_secret: Ok(Secret::default()),
         }
     }
 
     pub(super) fn resolve(spec: &SwitchSpec, resources: &Resources, findings: &mut Findings) -> Self {
-        let service_secret = spec.service_delivery.secret_name.as_ref().and_then(|name| {
-            let secret = resources.secrets.get(name).cloned();
-            if secret.is_none() {
-                let message = format!("spec.serviceDelivery.secretName: there is no Secret {name}");
-                findings.warn(Kind::Switch, &resources.switch.name, message);
-            }
-            secret
-        });
+        let service_secret = Secret::find(&resources.secrets, spec.service_delivery.secret_name.as_deref())
+            .and_then(|secret| secret.only(SIGNING_KEY));
+        let usable =
+            service_secret.clone().and_then(|secret| WebhookCredentials::read(&secret, false).map(drop));
+        if let Err(error) = usable {
+            let message = format!("spec.serviceDelivery.secretName: {error}");
+            findings.warn(Kind::Switch, &resources.switch.name, message);
+        }
         Self { service_secret, jetstream: store::resolve(spec, resources, findings), ..Self::new(spec) }
     }
 }
@@ -123,6 +128,6 @@ pub(super) fn check(spec: &SwitchSpec) -> Result<(), Mistake> {
     if let Some(name) = &spec.service_delivery.secret_name {
         check_name("spec.serviceDelivery.secretName", name)?;
     }
-    transport::check_all(&spec.transports)?;
-    store::check(spec)
+    store::check(spec)?;
+    transport::check_all(spec)
 }

@@ -1,23 +1,46 @@
-//! Where the queue is kept, and what a Switch with several replicas cannot do.
+//! Where the queue is kept.
 
-use super::{
-    problem::{Findings, check_count, check_name, check_range, require},
-    transport::check_url,
-};
+use super::problem::Findings;
 use crate::{
-    ByteSize, JetStreamSpec, Kind, MAX_NATS_URLS, MAX_REPLICAS, MAX_STREAM_NAME, Resources, SecretData,
-    SwitchSpec, TransportSpec, resources::Mistake,
+    ByteSize, JetStreamSpec, Kind, MAX_NATS_URLS, MAX_REPLICAS, MAX_STREAM_NAME, Resources, Secret,
+    SecretError, SwitchSpec, Trust,
+    resources::mistake::{Mistake, check_count, check_name, check_range, check_server_url, require},
 };
-
-pub(super) const RUN_IT_ELSEWHERE: &str =
-    "put it on a Switch with one replica, and join that to this one with a link transport";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct JetStream {
     pub spec: JetStreamSpec,
     pub stream: String,
-    /// The Secret that `spec` names, if it exists.
-    pub secret: Option<SecretData>,
+    secret: Result<Secret, SecretError>,
+}
+
+pub enum NatsLogin<'a> {
+    Anonymous,
+    Password { username: &'a str, password: &'a str },
+    Token(&'a str),
+    Nkey(&'a str),
+    Creds(&'a str),
+}
+
+impl JetStream {
+    /// Who we are to NATS, and whom we trust if there is TLS.
+    pub fn login(&self) -> Result<(NatsLogin<'_>, Option<Trust>), SecretError> {
+        const ENTRIES: [&str; 5] = ["username", "password", "token", "nkey", "creds"];
+        let secret = self.secret.as_ref().map_err(Clone::clone)?;
+        secret.require_any(&[&ENTRIES[..], &Trust::ENTRIES].concat())?;
+        let [username, password, token, nkey, creds] = ENTRIES.map(|entry| secret.text(entry));
+        let login = match (username?, password?, token?, nkey?, creds?) {
+            (None, None, None, None, None) => NatsLogin::Anonymous,
+            (Some(username), Some(password), None, None, None) => NatsLogin::Password { username, password },
+            (None, None, Some(token), None, None) => NatsLogin::Token(token),
+            (None, None, None, Some(seed), None) => NatsLogin::Nkey(seed),
+            (None, None, None, None, Some(creds)) => NatsLogin::Creds(creds),
+            _ => return Err(secret.wrong("give just one of: username with password, token, nkey and creds")),
+        };
+        let has_tls =
+            secret.has_any(&Trust::ENTRIES) || self.spec.urls.iter().any(|url| url.starts_with("tls:"));
+        Ok((login, has_tls.then(|| secret.trust()).transpose()?))
+    }
 }
 
 pub(super) fn resolve(
@@ -26,19 +49,15 @@ pub(super) fn resolve(
     findings: &mut Findings,
 ) -> Option<JetStream> {
     let (spec, name) = (switch.store.jetstream.clone()?, &resources.switch.name);
-    let secret = spec.secret_name.as_ref().and_then(|secret| {
-        let found = resources.secrets.get(secret).cloned();
-        if found.is_none() {
-            findings.warn(
-                Kind::Switch,
-                name,
-                format!("spec.store.jetstream.secretName: there is no Secret {secret}"),
-            );
-        }
-        found
-    });
-    let stream = spec.stream.clone().unwrap_or_else(|| JetStreamSpec::default_stream(&[name]));
-    Some(JetStream { spec, stream, secret })
+    let jetstream = JetStream {
+        stream: spec.stream.clone().unwrap_or_else(|| JetStreamSpec::default_stream(&[name])),
+        secret: Secret::find(&resources.secrets, spec.secret_name.as_deref()),
+        spec,
+    };
+    if let Err(error) = jetstream.login() {
+        findings.warn(Kind::Switch, name, format!("spec.store.jetstream.secretName: {error}"));
+    }
+    Some(jetstream)
 }
 
 pub(super) fn check(switch: &SwitchSpec) -> Result<(), Mistake> {
@@ -49,23 +68,8 @@ pub(super) fn check(switch: &SwitchSpec) -> Result<(), Mistake> {
         "spec.replicas",
         "more than one needs spec.store.jetstream, for a queue that they share",
     )?;
-    if let Some(index) = switch.transports.iter().position(|transport| transport.plugin.is_some()) {
-        let why = format_args!(
-            "a plugin has to run once, and this Switch has several replicas: {RUN_IT_ELSEWHERE}"
-        );
-        require(switch.replicas == 1, format_args!("spec.transports[{index}].plugin"), why)?;
-    }
-    let has_client_id =
-        |transport: &TransportSpec| transport.mqtt.as_ref().is_some_and(|mqtt| mqtt.client_id.is_some());
-    if let Some(index) = switch.transports.iter().position(has_client_id) {
-        let why = "replicas with the same id would push each other off the broker: remove it, and each makes its own";
-        require(switch.replicas == 1, format_args!("spec.transports[{index}].mqtt.clientId"), why)?;
-    }
     switch.store.jetstream.as_ref().map_or(Ok(()), |spec| {
-        check_jetstream(spec, switch.max_message).map_err(|mistake| Mistake {
-            place: format!("spec.store.jetstream.{}", mistake.place),
-            ..mistake
-        })
+        check_jetstream(spec, switch.max_message).map_err(|mistake| mistake.under("spec.store.jetstream."))
     })
 }
 
@@ -73,13 +77,7 @@ fn check_jetstream(spec: &JetStreamSpec, max_message: ByteSize) -> Result<(), Mi
     require(!spec.urls.is_empty(), "urls", "name at least one server")?;
     check_count("urls", spec.urls.len(), MAX_NATS_URLS)?;
     for (index, url) in spec.urls.iter().enumerate() {
-        let place = format!("urls[{index}]");
-        let url = check_url(&place, url, ["nats", "tls"])?;
-        require(
-            matches!(url.path(), "" | "/") && url.query().is_none(),
-            place,
-            "write only the host and port",
-        )?;
+        check_server_url(&format!("urls[{index}]"), url, ["nats", "tls"])?;
     }
     spec.secret_name.iter().try_for_each(|name| check_name("secretName", name))?;
     check_range("replication", spec.replication, 1..=5)?;

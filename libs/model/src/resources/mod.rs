@@ -2,6 +2,9 @@
 //!
 //! Decoding checks shape alone. What the values must satisfy together is checked when they compile.
 
+mod decode;
+mod far_end;
+pub(crate) mod mistake;
 mod policy;
 mod route;
 mod store;
@@ -15,6 +18,9 @@ use std::{
     fmt,
 };
 
+pub(crate) use decode::{decode, place_of};
+pub use far_end::{Dialling, FarEnd};
+pub(crate) use mistake::Mistake;
 pub use policy::*;
 pub use route::*;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -24,7 +30,7 @@ pub use switch_secret::*;
 pub use transport::*;
 pub use values::{AddressSpec, ByteSize, Span};
 
-use crate::{Key, SecretBytes};
+use crate::{Key, Secrets};
 
 pub const GROUP: &str = "turnout.dev";
 pub const VERSION: &str = "v1alpha1";
@@ -55,10 +61,12 @@ impl fmt::Display for Kind {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(bound(deserialize = "S: DeserializeOwned"))]
 pub struct Resource<S> {
     pub name: String,
     pub generation: i64,
     /// `Err` says why the spec could not be decoded.
+    #[serde(deserialize_with = "decode::spec")]
     pub spec: Result<S, String>,
 }
 
@@ -75,9 +83,6 @@ impl<S: DeserializeOwned> Resource<S> {
     }
 }
 
-/// The data of one Secret, by key.
-pub type SecretData = BTreeMap<String, SecretBytes>;
-
 /// All that belongs to one Switch. This is what the operator pushes.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -89,7 +94,7 @@ pub struct Resources {
     /// By the name of the SwitchSecret.
     pub keys: BTreeMap<String, Vec<Key>>,
     /// Those of [`SwitchSpec::secret_names`] that exist.
-    pub secrets: BTreeMap<String, SecretData>,
+    pub secrets: Secrets,
     /// What a Route that is now invalid keeps queueing under.
     pub last_valid_routes: BTreeMap<String, RouteSpec>,
     /// The `service:` addresses behind which the operator found no usable Service.
@@ -121,68 +126,6 @@ impl Default for Resources {
     }
 }
 
-/// What is wrong, and at which key: `spec.transports[0].mqtt.url`.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{place}: {message}")]
-pub(crate) struct Mistake {
-    pub place: String,
-    pub message: String,
-}
-
-impl Mistake {
-    pub fn new(place: impl ToString, message: impl ToString) -> Self {
-        Self { place: place.to_string(), message: message.to_string() }
-    }
-}
-
-/// Decodes the value at `root`, refusing unknown keys even in Kubernetes' own types, which skip them.
-pub(crate) fn decode<T: DeserializeOwned>(root: &str, value: serde_json::Value) -> Result<T, Mistake> {
-    let value = if value.is_null() { serde_json::json!({}) } else { value };
-    let mut unknown = None;
-    let mut skipped = |path: serde_ignored::Path| {
-        unknown.get_or_insert_with(|| place_of(root, &path));
-    };
-    let decoded = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut skipped));
-    let decoded = decoded.map_err(|error| match error.path().iter().len() {
-        0 => Mistake::new(root, error.inner()),
-        _ => Mistake::new(format!("{root}.{}", error.path()), in_plain_words(error.inner())),
-    })?;
-    unknown.map_or(Ok(decoded), |place| Err(Mistake::new(place, "unknown field")))
-}
-
-/// Serde names the Rust type of a number, and does not know that YAML reads `no` as false.
-fn in_plain_words(error: &serde_json::Error) -> String {
-    let message = error.to_string();
-    let (found, most) = match message.rsplit_once("expected ") {
-        Some((found, "u8")) => (found, u8::MAX.into()),
-        Some((found, "u16")) => (found, u16::MAX.into()),
-        Some((found, "u32")) => (found, u32::MAX.into()),
-        Some((found, "u64")) => (found, u64::MAX),
-        Some((found, "a string")) if found.contains("boolean") || found.contains("integer") => {
-            return message + ": put it in quotes";
-        }
-        _ => return message,
-    };
-    let range = if found.contains("integer") {
-        format!(" from 0 to {most}")
-    } else {
-        ", in digits and without quotes".into()
-    };
-    format!("{found}expected a whole number{range}")
-}
-
-pub(crate) fn place_of(root: &str, path: &serde_ignored::Path) -> String {
-    use serde_ignored::Path;
-    match path {
-        Path::Root => root.to_owned(),
-        Path::Seq { parent, index } => format!("{}[{index}]", place_of(root, parent)),
-        Path::Map { parent, key } => format!("{}.{key}", place_of(root, parent)),
-        Path::Some { parent } | Path::NewtypeStruct { parent } | Path::NewtypeVariant { parent } => {
-            place_of(root, parent)
-        }
-    }
-}
-
 fn default_switch() -> String {
     DEFAULT_SWITCH.to_owned()
 }
@@ -195,5 +138,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 const LABEL_PATTERN: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 /// A DNS subdomain, as Kubernetes asks of a Secret's name.
 const NAME_PATTERN: &str = "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$";
+/// The most requests or sends that may be in flight to one destination.
+pub(crate) const MAX_CONCURRENCY: u32 = 1024;
 /// The longest `when`, in bytes.
-pub const MAX_EXPRESSION_BYTES: usize = 2048;
+pub(crate) const MAX_EXPRESSION_BYTES: usize = 2048;

@@ -8,7 +8,7 @@ use super::{
 };
 
 /// The most sources or destinations of one Route, and the most endpoints of one SwitchSecret.
-pub const MAX_ADDRESSES: usize = 256;
+pub(crate) const MAX_ADDRESSES: usize = 256;
 
 /// Carries each message from one of its sources to all of its destinations, except the source itself.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,11 +1,11 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ByteSize, EgressSpec, NAME_PATTERN, is_default};
+use super::{ByteSize, EgressSpec, FarEnd, NAME_PATTERN, is_default};
 
-pub const MAX_REPLICAS: u32 = 32;
-pub const MAX_NATS_URLS: usize = 16;
-pub const MAX_STREAM_NAME: usize = 160;
+pub(crate) const MAX_REPLICAS: u32 = 32;
+pub(crate) const MAX_NATS_URLS: usize = 16;
+pub(crate) const MAX_STREAM_NAME: usize = 160;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
@@ -49,6 +49,10 @@ impl JetStreamSpec {
 
     fn default_size() -> ByteSize {
         ByteSize::mebibytes(4 * 1024)
+    }
+
+    pub(super) fn servers(&self) -> Vec<FarEnd> {
+        self.urls.iter().filter_map(|url| FarEnd::of(url, Some(4222))).collect()
     }
 
     /// `names` tell the Switch from all others that may use the same NATS account.

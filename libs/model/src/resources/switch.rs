@@ -7,9 +7,12 @@ use k8s_openapi::api::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ByteSize, MAX_REPLICAS, NAME_PATTERN, Span, StoreSpec, TransportSpec, is_default};
+use super::{
+    ByteSize, Dialling, MAX_CONCURRENCY, MAX_REPLICAS, NAME_PATTERN, Span, StoreSpec, TransportSpec,
+    is_default,
+};
 
-pub const MAX_TRANSPORTS: usize = 64;
+pub(crate) const MAX_TRANSPORTS: usize = 64;
 
 /// One data plane: its pods, their volumes and its Service.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -117,6 +120,17 @@ impl SwitchSpec {
         let of_store = self.store.jetstream.iter().filter_map(|jetstream| jetstream.secret_name.as_deref());
         of_transports.chain(of_store).chain(self.service_delivery.secret_name.as_deref()).collect()
     }
+
+    /// Those of its transports and its store.
+    pub fn connections(&self) -> impl Iterator<Item = Dialling<'_>> {
+        let of_transports = self.transports.iter().filter_map(|transport| {
+            Some(Dialling { far_ends: transport.kind()?.far_ends(), egress: transport.egress.as_ref() })
+        });
+        let of_store = self.store.jetstream.iter();
+        of_transports.chain(
+            of_store.map(|nats| Dialling { far_ends: Some(nats.servers()), egress: nats.egress.as_ref() }),
+        )
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -208,7 +222,7 @@ pub struct ServiceDeliverySpec {
     /// A request that takes longer is a failed attempt.
     pub timeout: Span,
     /// The most requests in flight to one destination.
-    #[schemars(range(min = 1, max = 1024))]
+    #[schemars(range(min = 1, max = MAX_CONCURRENCY))]
     pub concurrency: u32,
     /// A Secret whose signingKey entry signs requests, as Standard Webhooks defines.
     #[serde(skip_serializing_if = "is_default")]

@@ -54,7 +54,7 @@ fn the_samples_settings_and_plugins_carry_over() {
     let transport = |name| config.transport(name).unwrap();
     assert_eq!(transport("meshcore").messages_per_minute, Some(4));
     assert_eq!(transport("lxmf").spec.allow_video, Some(false));
-    assert_eq!(transport("signal").plugin_config()["account"], "+15555550142");
+    assert_eq!(plugin_config(transport("signal"))["account"], "+15555550142");
     assert_eq!(transport("uplink").spec.plugin.as_ref().unwrap().peer_uid, Some(10020));
     assert_mentions(&notes, "rf.yaml:14: plugins.mqtt: in a cluster, add plugin.image,");
     assert_mentions(&notes, "plugins.nostr: left out: it is disabled");
@@ -141,7 +141,7 @@ fn a_plugin_keeps_its_command_and_config_and_its_secrets_move_to_a_secret() {
     let transport = config.transport("a").unwrap();
     assert_eq!(transport.spec.plugin.as_ref().unwrap().command, ["sh", "-c", "X=1 run 'a b'"]);
     let untouched = json!(["no", "on", "010", "1e3", "1:30", "~", "x\n y\n", null]);
-    assert_eq!(transport.plugin_config(), json!({"a": "one", "b": ["two"], "c": untouched, "y": 1}));
+    assert_eq!(plugin_config(transport), json!({"a": "one", "b": ["two"], "c": untouched, "y": 1}));
 }
 
 #[test]

@@ -8,5 +8,6 @@ mod policies;
 mod rendering;
 mod reports;
 mod routes;
+mod secrets;
 mod support;
 mod switches;

@@ -59,6 +59,11 @@ pub fn assert_mentions(text: &str, expected: &str) {
     assert!(text.contains(expected), "{expected:?} is not in:\n{text}");
 }
 
+pub fn plugin_config(transport: &Transport) -> serde_json::Value {
+    let spec = transport.spec.plugin.as_ref().expect("a plugin");
+    spec.config_with(&transport.secrets).expect("its Secrets are there")
+}
+
 pub fn address(text: &str) -> Address {
     text.parse().expect("a valid address")
 }

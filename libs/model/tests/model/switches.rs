@@ -62,28 +62,10 @@ fn a_transport_gets_its_secrets_and_shows_none() {
     let with_pin = |pin| valid(&[switch(PLUGIN), secret("radio", &format!("pin: \"{pin}\\n\""))]);
     let config = with_pin("hunter2");
     let transport = config.transport("p").unwrap();
-    assert_eq!(transport.plugin_config(), json!({"login": ["hunter2", null], "plain": "${env:X}"}));
+    assert_eq!(plugin_config(transport), json!({"login": ["hunter2", null], "plain": "${env:X}"}));
     assert_eq!((transport.messages_per_minute, transport.dedup_content), (Some(6), true));
     assert_ne!(with_pin("other").transport("p"), Some(transport));
     assert!(!format!("{config:?}").contains("hunter2"));
-}
-
-#[test]
-fn a_transport_without_its_secret_waits_and_stops_no_other() {
-    let transports = switch(
-        "transports: [{name: west, link: {address: '[::1]:8900', secretName: k}}, {name: p, plugin: {}}]",
-    );
-    let to_west = route("r", "app:a", "west:b", "");
-    for (secret, expected) in
-        [(String::new(), "there is no Secret k"), (secret("k", "keys: short"), "at least 32")]
-    {
-        let config = valid(&[transports.clone(), to_west.clone(), secret]);
-        assert_mentions(&lines(config.warnings()), expected);
-        assert_eq!(config.transports().map(|transport| &*transport.name).collect::<Vec<_>>(), ["p"]);
-        assert_eq!(config.targets(&address("app:a")).len(), 1);
-    }
-    let config = valid(&[transports, secret("k", &format!("keys: {}", "k".repeat(32)))]);
-    assert_eq!(config.transport("west").unwrap().link_keys.len(), 1);
 }
 
 #[test]
