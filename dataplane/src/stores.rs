@@ -16,7 +16,7 @@ use turnout_model::{Config, JetStream};
 use turnout_wire::Fault;
 
 use crate::{
-    engine::{Engine, Snapshot, desk::Desk, wall_clock, windows::Windows},
+    engine::{Engine, desk::Desk, wall_clock, windows::Windows},
     jetstream::{Follower, Replica},
     metrics::Metrics,
     store::STREAM_NOTE,
@@ -47,6 +47,7 @@ struct Running {
     engine: Engine,
     stop: CancellationToken,
     task: JoinHandle<()>,
+    _noting: AbortOnDropHandle<()>,
 }
 
 struct State {
@@ -77,15 +78,25 @@ impl State {
     }
 }
 
-fn ensure_empty(snapshot: Snapshot, place: &str) -> anyhow::Result<()> {
-    let open: u64 = snapshot.lanes.iter().map(|lane| lane.pending + lane.attempting).sum();
-    let letters: u64 = snapshot.lanes.iter().flat_map(|lane| lane.letters.values()).sum();
-    ensure!(
-        open + letters == 0,
-        "{place} stays in use while it holds {open} deliveries and {letters} dead letters: let the \
-         deliveries drain, and replay or purge the dead letters"
-    );
-    Ok(())
+/// A store that a move would leave.
+struct Behind {
+    engine: Engine,
+    name: String,
+}
+
+impl Behind {
+    async fn ensure_empty(self) -> anyhow::Result<Self> {
+        let name = &self.name;
+        let lanes = self.engine.snapshot().await.with_context(|| format!("cannot look into {name}"))?.lanes;
+        let open: u64 = lanes.iter().map(|lane| lane.pending + lane.attempting).sum();
+        let letters: u64 = lanes.iter().flat_map(|lane| lane.letters.values()).sum();
+        ensure!(
+            open + letters == 0,
+            "{name} stays in use while it holds {open} deliveries and {letters} dead letters: let the \
+             deliveries drain, and replay or purge the dead letters"
+        );
+        Ok(self)
+    }
 }
 
 impl Stores {
@@ -153,13 +164,13 @@ impl Stores {
     }
 
     /// It may be cancelled only by one who holds the state, so never in the middle of the swap.
-    async fn try_moving(&self) -> anyhow::Result<()> {
+    async fn try_moving(self: &Arc<Self>) -> anyhow::Result<()> {
         let config = self.state.lock().await.config.clone();
         let Some(settings) = config.settings.jetstream.clone() else {
             return self.move_to_local(&mut *self.state.lock().await).await;
         };
         if matches!(self.state.lock().await.current, Some(Current::Local)) {
-            ensure_empty(self.local.snapshot().await?, "the data directory")?;
+            self.leaving_local().await?;
         }
         let follower = Follower::open(&settings).await?;
         let note = Note {
@@ -185,55 +196,50 @@ impl Stores {
         self.retire(&mut state).await;
         self.metrics.store_up.set(1);
         let stop = CancellationToken::new();
+        let _noting = AbortOnDropHandle::new(tokio::spawn(self.clone().keep_note_true(replica.store_id())));
         let task = tokio::spawn(replica.run(commands, stop.clone()));
         tracing::info!(stream = settings.stream, "the queue is in JetStream");
-        state.current = Some(Current::JetStream(Running { settings, note, engine, stop, task }.into()));
+        state.current =
+            Some(Current::JetStream(Running { settings, note, engine, stop, task, _noting }.into()));
         Ok(())
     }
 
-    /// The store that a move to `new` leaves, which has to be empty, with its name.
-    async fn left_behind(&self, state: &State, new: &Note) -> anyhow::Result<Option<(Engine, String)>> {
-        let behind = match &state.current {
-            Some(Current::Local) => (self.local.clone(), "the data directory".to_owned()),
+    /// The store that a move to `new` leaves, if it leaves one.
+    async fn left_behind(&self, state: &State, new: &Note) -> anyhow::Result<Option<Behind>> {
+        match &state.current {
+            Some(Current::Local) => self.leaving_local().await.map(Some),
             Some(Current::JetStream(running)) if running.note.store_id != new.store_id => {
-                return self.leaving(running).await.map(Some);
+                self.leaving_stream(running).await.map(Some)
             }
             Some(Current::Absent(Some(old))) if old.store_id != new.store_id => {
-                if (&old.stream, &old.urls) != (&new.stream, &new.urls) {
-                    bail!(elsewhere(old));
-                }
+                ensure!((&old.stream, &old.urls) == (&new.stream, &new.urls), elsewhere(old));
                 self.metrics.store_damage.inc();
                 tracing::error!(stream = old.stream, "the stream was deleted or emptied; its queue is lost");
-                return Ok(None);
+                Ok(None)
             }
-            _ => return Ok(None),
-        };
-        ensure_empty(
-            behind.0.snapshot().await.with_context(|| format!("cannot look into {}", behind.1))?,
-            &behind.1,
-        )?;
-        Ok(Some(behind))
+            _ => Ok(None),
+        }
     }
 
-    /// A stream in use, with its name, if it may be left.
-    async fn leaving(&self, running: &Running) -> anyhow::Result<(Engine, String)> {
-        let place = format!("the stream {}", running.note.stream);
-        ensure_empty(
-            running.engine.snapshot().await.with_context(|| format!("cannot look into {place}"))?,
-            &place,
-        )?;
+    /// Fails unless it may be left.
+    async fn leaving_local(&self) -> anyhow::Result<Behind> {
+        Behind { engine: self.local.clone(), name: "the data directory".to_owned() }.ensure_empty().await
+    }
+
+    /// Fails unless it may be left.
+    async fn leaving_stream(&self, running: &Running) -> anyhow::Result<Behind> {
+        let name = format!("the stream {}", running.note.stream);
+        let behind = Behind { engine: running.engine.clone(), name }.ensure_empty().await?;
         // Another replica could take a message just as this one leaves, and be left alone with it.
-        ensure!(
-            self.metrics.replicas.get() <= 1,
-            "{place} stays in use until its other replicas have stopped"
-        );
-        Ok((running.engine.clone(), place))
+        let is_alone = self.metrics.replicas.get() <= 1;
+        ensure!(is_alone, "{} stays in use until its other replicas have stopped", behind.name);
+        Ok(behind)
     }
 
     async fn move_to_local(&self, state: &mut State) -> anyhow::Result<()> {
         let behind = match &state.current {
             Some(Current::Absent(Some(old))) => bail!(elsewhere(old)),
-            Some(Current::JetStream(running)) => Some(self.leaving(running).await?),
+            Some(Current::JetStream(running)) => Some(self.leaving_stream(running).await?),
             _ => None,
         };
         // The data directory takes nothing before the move is certain, or both stores could end up with a backlog.
@@ -248,22 +254,33 @@ impl Stores {
     }
 
     /// Turns the front to `new`, and back if the store left behind took a message at the last moment.
-    async fn swap(
-        &self,
-        behind: Option<(Engine, String)>,
-        new: &Engine,
-        note: Option<&Note>,
-    ) -> anyhow::Result<()> {
+    async fn swap(&self, behind: Option<Behind>, new: &Engine, note: Option<&Note>) -> anyhow::Result<()> {
         let before = self.front.pinned();
         self.front.lead_to(new);
         before.dismiss();
         let finish = async {
-            if let Some((engine, place)) = behind {
-                ensure_empty(engine.snapshot().await?, &place)?;
+            if let Some(behind) = behind {
+                behind.ensure_empty().await?;
             }
-            Ok(self.local.set_state(STREAM_NOTE.into(), note.map(serde_json::to_vec).transpose()?).await?)
+            self.write_note(note).await
         };
         finish.await.inspect_err(|_| self.front.lead_to(&before))
+    }
+
+    async fn write_note(&self, note: Option<&Note>) -> anyhow::Result<()> {
+        Ok(self.local.set_state(STREAM_NOTE.into(), note.map(serde_json::to_vec).transpose()?).await?)
+    }
+
+    /// A stream that is deleted while in use is made again, and is then another store under the same name.
+    async fn keep_note_true(self: Arc<Self>, mut store_id: watch::Receiver<u64>) {
+        while store_id.changed().await.is_ok() {
+            let mut state = self.state.lock().await;
+            let Some(Current::JetStream(running)) = &mut state.current else { return };
+            running.note.store_id = *store_id.borrow_and_update();
+            if let Err(error) = self.write_note(Some(&running.note)).await {
+                tracing::warn!(%error, "cannot note that the stream was made again");
+            }
+        }
     }
 
     async fn retire(&self, state: &mut State) {

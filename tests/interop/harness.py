@@ -56,6 +56,11 @@ class Switch:
         if manifests:
             self.args = ["-f", str(manifests), *args]
 
+    def write_manifests(self, text: str) -> None:
+        """In one step, so that a running switch never reads half of them."""
+        (self.directory / "next").write_text(text)
+        (self.directory / "next").replace(self.directory / "manifests.yaml")
+
     def start(self) -> None:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("EDRI_", "TURNOUT_"))}
         ports = {variable: str(self.ports.get(name, 0)) for name, variable in PORTS.items()}

@@ -246,6 +246,20 @@ def test_the_example_runs(nats, serve, request):
     eventually("each to count the other", lambda: a.metric("replicas") == b.metric("replicas") == 2)
 
 
+def test_a_stream_that_was_made_again_is_the_store_in_use_from_then_on(nats, stream, serve):
+    switch = ready(serve(switch_on(nats.urls, stream, 1) + route()))
+    nats.api(f"STREAM.DELETE.{stream}")
+    eventually("the loss to be noticed", lambda: switch.metric("store_damage_total"))
+    eventually("a publish", lambda: "id" in publish(switch, "afterwards", key="once"))
+
+    # By other URLs, only its id shows that it is the stream with the backlog.
+    assert switch.stop() == 0
+    switch.write_manifests(switch_on(nats.urls[::-1], stream, 1) + route())
+    switch.start()
+    assert consume(ready(switch)) == ["afterwards"]
+    assert switch.metric("store_damage_total") == 0
+
+
 def test_lowering_the_size_deletes_nothing(nats, stream, serve):
     def sized(size):
         return manifest("Switch", "default", **on_jetstream(nats.urls, stream, 1, size=size)) + route()

@@ -10,7 +10,7 @@ use std::{
 use foldhash::{HashMap, HashSet};
 use futures_util::{FutureExt, StreamExt};
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, watch},
     time::{Instant, sleep, sleep_until},
 };
 use tokio_util::sync::CancellationToken;
@@ -58,6 +58,7 @@ pub struct Replica {
     pub(super) watchers: Vec<Watcher>,
     /// Earlier sessions of this replica that may still be open.
     ended: BTreeSet<SessionId>,
+    store_id: watch::Sender<u64>,
 }
 
 impl Replica {
@@ -65,6 +66,7 @@ impl Replica {
         Self {
             settings,
             desk: Desk { alias_key: follower.ledger.alias_key, ..desk },
+            store_id: watch::Sender::new(follower.store_id()),
             follower,
             session: rand::random(),
             entries: 0,
@@ -79,6 +81,11 @@ impl Replica {
             watchers: Vec::new(),
             ended: BTreeSet::new(),
         }
+    }
+
+    /// It changes when the stream has been made again.
+    pub fn store_id(&self) -> watch::Receiver<u64> {
+        self.store_id.subscribe()
     }
 
     /// Begins a session. The store is up once this has worked.
@@ -138,6 +145,7 @@ impl Replica {
         if reopen {
             let reopened = Follower::open(&self.settings).await?;
             if reopened.store_id() != self.follower.store_id() {
+                self.store_id.send_replace(reopened.store_id());
                 self.desk.metrics.store_damage.inc();
                 tracing::error!(
                     stream = self.settings.stream,
