@@ -9,6 +9,7 @@ pub mod cli;
 mod cluster;
 mod edri;
 mod engine;
+mod followers;
 mod http;
 mod jetstream;
 mod link;

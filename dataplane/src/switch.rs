@@ -6,6 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use tokio::{
@@ -13,17 +14,21 @@ use tokio::{
     task::JoinHandle,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use turnout_model::{Config, Resources, compile};
+use turnout_model::Config;
 use turnout_wire::Fault;
 
 use crate::{
     access::KeyUse,
     engine::{Engine, Event},
+    followers::Followers,
     memory::Memory,
     metrics::Metrics,
     stores::Stores,
     transports::plugin::Plugins,
 };
+
+/// A far end that is slow must not hold up the next config, which may revoke a key.
+const WAIT_FOR_FOLLOWERS: Duration = Duration::from_secs(3);
 
 /// Chosen once, at start.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,6 +51,7 @@ pub struct Shared {
     pub plugins: Plugins,
     /// Why the files, as they are now, were not applied.
     pub refused_files: watch::Sender<Option<String>>,
+    pub followers: Followers,
     /// Cancelled when the drain begins: take no new work, and finish what was begun.
     pub stopping: CancellationToken,
     tasks: TaskTracker,
@@ -74,9 +80,10 @@ impl Switch {
             key_use: KeyUse::default(),
             plugins,
             refused_files: watch::Sender::new(None),
+            followers: Followers::default(),
             stopping: CancellationToken::new(),
             tasks: TaskTracker::new(),
-            config: watch::Sender::new(Arc::new(compile(&Resources::default(), None))),
+            config: watch::Sender::new(Arc::default()),
             configured: AtomicBool::new(false),
             applying: Mutex::new(()),
             tls: watch::Sender::new(None),
@@ -91,13 +98,17 @@ impl Switch {
         self.config.subscribe()
     }
 
-    /// Returns once every later message and request meets this config.
+    /// Returns once every later message and request meets this config, and the transports have taken it up.
     pub async fn apply(&self, config: Arc<Config>) -> Result<(), Fault> {
         let _one_at_a_time = self.applying.lock().await;
         self.stores.configure(config.clone()).await?;
         self.key_use.forget_withdrawn(&config);
-        self.config.send_replace(config);
+        self.config.send_replace(config.clone());
         self.configured.store(true, Ordering::Relaxed);
+        if tokio::time::timeout(WAIT_FOR_FOLLOWERS, self.followers.all_caught_up_with(&config)).await.is_err()
+        {
+            tracing::warn!("a transport is still taking up the new config");
+        }
         self.engine
             .announce(Event::ConfigApplied { restart_required: Vec::new(), ts: jiff::Timestamp::now() });
         Ok(())

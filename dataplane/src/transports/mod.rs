@@ -17,7 +17,7 @@ use turnout_model::{Transport, TransportSpec};
 use turnout_wire::Text;
 
 use self::presence::TransportUp;
-use crate::switch::Switch;
+use crate::{followers::Follower, switch::Switch};
 
 /// The one place that knows every kind of transport. Each keeps trying until `stop`, then finishes what
 /// it has begun and returns. An error is one that only a new spec or Secret can mend.
@@ -58,10 +58,10 @@ impl Running {
 }
 
 pub fn start(switch: &Switch) {
-    switch.spawn(supervise(switch.clone()));
+    switch.spawn(supervise(switch.clone(), switch.followers.join()));
 }
 
-async fn supervise(switch: Switch) {
+async fn supervise(switch: Switch, follower: Follower) {
     let (mut configs, mut running) = (switch.watch_config(), HashMap::<Text, Running>::new());
     loop {
         let config = configs.borrow_and_update().clone();
@@ -75,6 +75,7 @@ async fn supervise(switch: Switch) {
         for transport in config.transports() {
             running.entry(transport.name.clone()).or_insert_with(|| Running::start(&switch, transport));
         }
+        follower.caught_up_with(&config);
         if switch.stopping.run_until_cancelled(configs.changed()).await.is_none() {
             return;
         }

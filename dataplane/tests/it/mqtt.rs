@@ -9,7 +9,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
 };
 
-use crate::support::{Server, eventually, manifest, soon};
+use crate::support::{Server, eventually, manifest, orders, soon};
 
 struct Session {
     tcp: TcpStream,
@@ -19,17 +19,31 @@ struct Session {
 
 impl Session {
     async fn accept(listener: &TcpListener, grant: u8) -> Self {
+        let (mut session, pid) = Self::until_subscribe(listener).await;
+        session.answer_subscribe(pid, grant).await;
+        session
+    }
+
+    async fn until_subscribe(listener: &TcpListener) -> (Self, Pid) {
         let (tcp, _) = soon(listener.accept()).await.unwrap();
         let mut session = Self { tcp, input: Vec::new(), client_id: String::new() };
         let Packet::Connect(connect) = session.packet().await else { panic!("no CONNECT") };
         assert!(!connect.clean_session);
         session.client_id = connect.client_id.to_string();
         session.send(Connack::new(true, ConnectReturnCode::Accepted)).await;
-        let Packet::Subscribe(subscribe) = session.packet().await else { panic!("no SUBSCRIBE") };
-        // By hand, since the library encodes a refusal wrongly.
-        let [high, low] = subscribe.pid.value().to_be_bytes();
-        session.tcp.write_all(&[0x90, 3, high, low, grant]).await.unwrap();
-        session
+        let pid = session.expect_subscribe().await;
+        (session, pid)
+    }
+
+    async fn expect_subscribe(&mut self) -> Pid {
+        let Packet::Subscribe(subscribe) = self.packet_but_ping().await else { panic!("no SUBSCRIBE") };
+        subscribe.pid
+    }
+
+    /// By hand, since the library encodes a refusal wrongly.
+    async fn answer_subscribe(&mut self, pid: Pid, grant: u8) {
+        let [high, low] = pid.value().to_be_bytes();
+        self.tcp.write_all(&[0x90, 3, high, low, grant]).await.unwrap();
     }
 
     async fn granting(listener: &TcpListener) -> Self {
@@ -74,17 +88,17 @@ impl Session {
     }
 }
 
-async fn start() -> (Server, TcpListener) {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+fn manifests(listener: &TcpListener) -> String {
     let mqtt = format!("{{url: 'mqtt://{}', version: 3.1.1}}", listener.local_addr().unwrap());
     let members = "['app:desk', 'mqtt:room']";
-    let manifests = manifest("Switch", "default", &format!("transports: [{{name: mqtt, mqtt: {mqtt}}}]"))
-        + &manifest(
-            "Route",
-            "room",
-            &format!("sources: {members}, destinations: {members}, retry: {{maxAttempts: 1}}"),
-        );
-    (Server::start(&manifests).await, listener)
+    let route = format!("sources: {members}, destinations: {members}, retry: {{maxAttempts: 1}}");
+    manifest("Switch", "default", &format!("transports: [{{name: mqtt, mqtt: {mqtt}}}]"))
+        + &manifest("Route", "room", &route)
+}
+
+async fn start() -> (Server, TcpListener) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    (Server::start(&manifests(&listener)).await, listener)
 }
 
 async fn taken_in(server: &Server) -> Vec<serde_json::Value> {
@@ -170,6 +184,37 @@ async fn a_refused_subscription_is_reported_and_publishing_goes_on() {
     assert_eq!(server.metric(r#"transport_up{transport="mqtt"}"#).await, Some(0.0));
     server.publish_as_desk(&["hello"]).await;
     session.expect_publish("hello").await;
+}
+
+#[tokio::test]
+async fn a_config_waits_for_the_suback_of_a_new_transport_or_route_but_not_for_ever() {
+    let (server, listener) =
+        (Server::start(&orders()).await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let times_it_gave_up = || server.logged("a transport is still taking up the new config").len();
+    let mut all = manifests(&listener);
+    let ((), (mut session, pid)) = tokio::join!(server.reload(&all), Session::until_subscribe(&listener));
+    assert_eq!(times_it_gave_up(), 1);
+    session.answer_subscribe(pid, 1).await;
+
+    // Again if this machine was too busy to answer in time.
+    eventually("a config that waited only for its SUBACK", async || {
+        let before = times_it_gave_up();
+        all += &from_topic(&format!("hall{before}"));
+        tokio::join!(server.reload(&all), async {
+            let pid = session.expect_subscribe().await;
+            session.answer_subscribe(pid, 1).await;
+        });
+        (times_it_gave_up() == before).then_some(())
+    })
+    .await;
+
+    let before = times_it_gave_up();
+    server.reload(&(all + &from_topic("yard"))).await;
+    assert_eq!(times_it_gave_up(), before + 1);
+}
+
+fn from_topic(topic: &str) -> String {
+    manifest("Route", topic, &format!("sources: ['mqtt:{topic}'], destinations: ['app:desk']"))
 }
 
 impl Server {

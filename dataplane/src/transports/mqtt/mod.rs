@@ -25,21 +25,35 @@ use turnout_model::{MqttSpec, Transport};
 
 use self::{broker::Broker, outbox::Suspects, session::Session};
 use super::presence::{Backoff, TransportUp};
-use crate::switch::Switch;
+use crate::{followers::Follower, switch::Switch};
 
 /// A session that ends sooner does not reset the backoff, or two clients with one id would fight flat out.
 const STEADY: Duration = Duration::from_secs(10);
 
-pub async fn run(
+/// A config waits for the first try at the broker, and from then on only while there is a session.
+pub fn run(
     switch: Switch,
     transport: Transport,
     spec: MqttSpec,
+    stop: CancellationToken,
+) -> impl Future<Output = anyhow::Result<()>> {
+    let first_try = switch.followers.join();
+    keep_up(switch, transport, spec, first_try, stop)
+}
+
+async fn keep_up(
+    switch: Switch,
+    transport: Transport,
+    spec: MqttSpec,
+    first_try: Follower,
     stop: CancellationToken,
 ) -> anyhow::Result<()> {
     let broker = Broker::new(&transport, &spec)?;
     let mut up = TransportUp::new(&switch.metrics, &transport.name);
     let (mut backoff, mut suspects) = (Backoff::default(), Suspects::default());
+    let mut first_try = Some(first_try);
     while let Some(opened) = stop.run_until_cancelled(Session::open(&switch, &broker)).await {
+        drop(first_try.take());
         let began = Instant::now();
         let ended = match opened {
             Ok(session) => session.run(&mut up, &mut suspects, &stop).await,

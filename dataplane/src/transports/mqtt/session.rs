@@ -25,7 +25,7 @@ use super::{
     subscriptions::Subscriptions,
     translate,
 };
-use crate::{switch::Switch, transports::presence::TransportUp};
+use crate::{followers::Follower, switch::Switch, transports::presence::TransportUp};
 
 /// How long a session that is closing waits for its last commits and PUBACKs.
 const CLOSING_TIME: Duration = Duration::from_secs(5);
@@ -36,6 +36,9 @@ pub struct Session<'a> {
     switch: &'a Switch,
     broker: &'a Broker,
     configs: watch::Receiver<Arc<Config>>,
+    follower: Follower,
+    /// The config whose subscriptions the broker has yet to answer.
+    unanswered: Option<Arc<Config>>,
     connection: Connection,
     ping_period: Duration,
     subscriptions: Subscriptions,
@@ -68,6 +71,8 @@ impl<'a> Session<'a> {
             switch,
             broker,
             configs: switch.watch_config(),
+            follower: switch.followers.join(),
+            unanswered: None,
             connection,
             ping_period: Duration::from_secs(keep_alive.into()) / 2,
             subscriptions,
@@ -141,8 +146,8 @@ impl<'a> Session<'a> {
     }
 
     async fn follow_routes(&mut self) -> anyhow::Result<()> {
-        let config = self.configs.borrow_and_update().clone();
-        self.subscriptions.follow(&config, &self.broker.name, &mut self.connection).await
+        let config = self.unanswered.insert(self.configs.borrow_and_update().clone());
+        self.subscriptions.follow(config, &self.broker.name, &mut self.connection).await
     }
 
     /// The transport is up once every subscription is granted.
@@ -155,6 +160,9 @@ impl<'a> Session<'a> {
             Some(Err(refusal)) => up.down(refusal),
         }
         self.reported = outcome;
+        if let Some(config) = self.unanswered.take() {
+            self.follower.caught_up_with(&config);
+        }
     }
 
     fn take_packets(&mut self, suspects: &mut Suspects) -> anyhow::Result<()> {
