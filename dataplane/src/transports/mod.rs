@@ -14,7 +14,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use turnout_model::{Transport, TransportSpec};
-use turnout_wire::Text;
+use turnout_wire::{Address, Message, Text};
 
 use self::presence::TransportUp;
 use crate::{followers::Follower, switch::Switch};
@@ -32,6 +32,21 @@ fn of_its_kind(
         TransportSpec { plugin: Some(spec), .. } => plugin::run(switch, transport, spec, stop).boxed(),
         TransportSpec { link: Some(spec), .. } => link::run(switch, transport, spec, stop).boxed(),
         _ => async { bail!("this switch cannot run its kind") }.boxed(),
+    }
+}
+
+/// Who holds a transport's leases.
+fn lease_owner(transport: &str) -> Text {
+    format!("transport:{transport}").into()
+}
+
+/// Messages in order, those in a row from one source together, as the engine and a link take them.
+type Runs = Vec<(Address, Vec<Message>)>;
+
+fn add_to_runs(runs: &mut Runs, source: Address, message: Message) {
+    match runs.last_mut() {
+        Some((last, run)) if *last == source => run.push(message),
+        _ => runs.push((source, vec![message])),
     }
 }
 

@@ -150,14 +150,7 @@ fn switch_container(mut container: Value, plugin_mounts: Vec<Value>, service_dom
     ];
     mounts.extend(plugin_mounts);
     let ports = names::DATA_PORTS.into_iter().chain([names::METRICS_PORT, names::PUSH_PORT]);
-    let probe = |path: &str, period: u32, failures: u32| {
-        json!({
-            "httpGet": {"path": path, "port": names::METRICS_PORT.0},
-            "periodSeconds": period,
-            "timeoutSeconds": 5,
-            "failureThreshold": failures,
-        })
-    };
+    let port = json!(names::METRICS_PORT.0);
 
     container["name"] = json!(SWITCH_CONTAINER);
     container["command"] = json!(command);
@@ -169,11 +162,17 @@ fn switch_container(mut container: Value, plugin_mounts: Vec<Value>, service_dom
     container["ports"] =
         ports.map(|(name, port)| json!({"name": name, "containerPort": port, "protocol": "TCP"})).collect();
     container["volumeMounts"] = json!(mounts);
-    container["startupProbe"] = probe("/healthz", 1, 600);
-    container["readinessProbe"] = probe("/readyz", 2, 5);
-    container["livenessProbe"] = probe("/healthz", 10, 6);
+    container["startupProbe"] = probe(&port, "/healthz", 1, 600);
+    container["readinessProbe"] = probe(&port, "/readyz", 2, 5);
+    container["livenessProbe"] = probe(&port, "/healthz", 10, 6);
     container["terminationMessagePolicy"] = json!("FallbackToLogsOnError");
     container
+}
+
+/// `port` is a name or a number.
+pub fn probe(port: &Value, path: &str, period: u32, failures: u32) -> Value {
+    let get = json!({"path": path, "port": port});
+    json!({"httpGet": get, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures})
 }
 
 /// A container's share of the `restricted` Pod Security level.

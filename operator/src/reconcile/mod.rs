@@ -1,6 +1,7 @@
 //! One worker for each Switch. Changes that arrive during a pass are taken together by the next.
 
 mod clients;
+mod health;
 mod infrastructure;
 mod pass;
 mod pods;

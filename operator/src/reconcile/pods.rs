@@ -5,18 +5,23 @@ use std::{collections::HashMap, net::SocketAddr, time::Duration};
 use anyhow::Context;
 use jiff::Timestamp;
 use reqwest::{Certificate, Identity, RequestBuilder};
-use serde_json::{Value, value::RawValue};
+use serde_json::value::RawValue;
 use turnout_model::{
     Resources,
     push::{self, PodState, Push},
 };
 
-use super::{Worker, infrastructure::State, report::Report};
+use super::{
+    Worker,
+    health::{is_serving, is_up_to_date, running_at, troubles},
+    infrastructure::State,
+    report::Report,
+};
 use crate::{
     digest,
     kubernetes::Kind,
     pki::Certificates,
-    plan::names::{self, OPERATOR, SWITCH_CONTAINER},
+    plan::names::{self, OPERATOR},
     status::Fault,
 };
 
@@ -161,89 +166,5 @@ impl Worker {
         let pushed = answer(link.client.put(&link.url).timeout(PUSH_TIMEOUT).json(&push)).await;
         self.context.metrics.pushes.with_label_values(&[if pushed.is_ok() { "ok" } else { "error" }]).inc();
         pushed
-    }
-}
-
-/// `updateRevision` is that of the last generation which the StatefulSet's controller has seen.
-fn is_up_to_date(pod: &Value, stateful_set: &Value) -> bool {
-    let status = &stateful_set["status"];
-    status["observedGeneration"] == stateful_set["metadata"]["generation"]
-        && status["updateRevision"] == pod["metadata"]["labels"]["controller-revision-hash"]
-}
-
-fn container_statuses(pod: &Value) -> impl Iterator<Item = &Value> {
-    ["initContainerStatuses", "containerStatuses"]
-        .into_iter()
-        .flat_map(|list| pod["status"][list].as_array())
-        .flatten()
-}
-
-/// The switch's own container decides, not the pod's phase or readiness: those follow the plugins too.
-fn switch_status(pod: &Value) -> &Value {
-    container_statuses(pod).find(|status| status["name"] == SWITCH_CONTAINER).unwrap_or(&Value::Null)
-}
-
-/// Whether the Service sends clients to it.
-fn is_serving(pod: &Value) -> bool {
-    let holds = |type_: &str| conditions(pod).any(|each| each["type"] == type_ && each["status"] == "True");
-    // When a node is lost, only the pod's Ready condition shows it.
-    let withdrawn = holds("ContainersReady") && !holds("Ready");
-    switch_status(pod)["ready"] == true && !withdrawn && pod["metadata"]["deletionTimestamp"].is_null()
-}
-
-fn conditions(pod: &Value) -> impl Iterator<Item = &Value> {
-    pod["status"]["conditions"].as_array().into_iter().flatten()
-}
-
-fn running_at(pod: &Value) -> Option<SocketAddr> {
-    switch_status(pod)["state"].get("running")?;
-    Some(SocketAddr::new(pod["status"]["podIP"].as_str()?.parse().ok()?, push::PORT))
-}
-
-/// What keeps the switch from running, and what keeps its plugins.
-fn troubles(pod: &Value) -> (Vec<Fault>, Vec<Fault>) {
-    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let name = text(&pod["metadata"]["name"]);
-    let unschedulable = conditions(pod).filter(|condition| condition["reason"] == "Unschedulable");
-    let mut own: Vec<_> = unschedulable
-        .map(|condition| {
-            Fault::new(
-                "Unschedulable",
-                format!("the pod {name} has no node: {}", text(&condition["message"])),
-            )
-        })
-        .collect();
-    let mut plugins = Vec::new();
-    for status in container_statuses(pod) {
-        let (container, image) = (text(&status["name"]), text(&status["image"]));
-        // The kubelet alternates between two reasons for each of these, which must not rewrite the status.
-        let cause = match status["state"]["waiting"]["reason"].as_str() {
-            None | Some("ContainerCreating" | "PodInitializing") => continue,
-            Some(reason) if reason.contains("Image") => format!("cannot get the image {image}"),
-            Some(_) => "does not start: see its log and the pod's Events".to_owned(),
-        };
-        let message = format!("the container {container} of the pod {name} {cause}");
-        if container.starts_with(names::PLUGIN_CONTAINER_PREFIX) {
-            plugins.push(Fault::new("PluginDown", message));
-        } else {
-            own.push(Fault::new("PodFailing", message));
-        }
-    }
-    (own, plugins)
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn a_pod_is_up_to_date_only_on_the_revision_of_the_latest_generation() {
-        let pod = |revision| json!({"metadata": {"labels": {"controller-revision-hash": revision}}});
-        let set = |observed, revision| json!({"metadata": {"generation": 2}, "status": {"observedGeneration": observed, "updateRevision": revision}});
-        assert!(!is_up_to_date(&pod("old"), &set(1, "old")));
-        assert!(!is_up_to_date(&pod("old"), &set(2, "new")));
-        assert!(is_up_to_date(&pod("new"), &set(2, "new")));
     }
 }

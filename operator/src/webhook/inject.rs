@@ -7,7 +7,7 @@ use crate::{
     kubernetes::Kind,
     plan::{
         names::{self, CLIENT_LABEL, DATA_PORTS, METRICS_PORT},
-        workload::restricted,
+        workload::{probe, restricted},
     },
     settings::PodSettings,
 };
@@ -191,10 +191,7 @@ fn container(
     outbox: Option<&str>,
     settings: &PodSettings,
 ) -> Result<Value, String> {
-    let probe = |path: &str, period: u32, failures: u32| {
-        let get = json!({"path": path, "port": METRICS_PORT.1});
-        json!({"httpGet": get, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures})
-    };
+    let port = json!(METRICS_PORT.1);
     let mut mounts = vec![json!({"name": NAME, "mountPath": CREDENTIALS_MOUNT, "readOnly": true})];
     mounts.extend(outbox.map(|volume| json!({"name": volume, "mountPath": OUTBOX_MOUNT})));
     // No readiness probe: a restart of the switch must not take the application out of its Services.
@@ -208,8 +205,8 @@ fn container(
         "resources": settings.resources,
         "securityContext": restricted(true),
         "volumeMounts": mounts,
-        "startupProbe": probe("/readyz", 1, 600),
-        "livenessProbe": probe("/healthz", 10, 6),
+        "startupProbe": probe(&port, "/readyz", 1, 600),
+        "livenessProbe": probe(&port, "/healthz", 10, 6),
         "terminationMessagePolicy": "FallbackToLogsOnError",
     });
     if outbox.is_some() {

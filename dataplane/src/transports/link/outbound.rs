@@ -14,6 +14,7 @@ use super::{
 use crate::{
     engine::{Engine, Selector, Subscribe, Subscription},
     memory::Charge,
+    transports::{Runs, add_to_runs, lease_owner},
 };
 
 pub(super) struct Outbound<'a> {
@@ -41,18 +42,15 @@ fn as_published(mut message: Message) -> Message {
 
 impl Outbound<'_> {
     /// The messages in order, in runs with one source on the far side.
-    fn runs(&self, deliveries: Vec<Delivery>) -> Result<Vec<(Address, Vec<Message>)>, Fault> {
+    fn runs(&self, deliveries: Vec<Delivery>) -> Result<Runs, Fault> {
         if let Role::Switch(_) = self.link.role {
             let source = Address::new(APP, self.address.endpoint())
                 .map_err(|error| Fault::new(Code::BadRequest, error))?;
             return Ok(vec![(source, deliveries.into_iter().map(|delivery| delivery.message).collect())]);
         }
-        let mut runs = Vec::<(Address, Vec<Message>)>::new();
+        let mut runs = Runs::new();
         for Delivery { source, message, .. } in deliveries {
-            match runs.last_mut() {
-                Some((same, messages)) if *same == source => messages.push(as_published(message)),
-                _ => runs.push((source, vec![as_published(message)])),
-            }
+            add_to_runs(&mut runs, source, as_published(message));
         }
         Ok(runs)
     }
@@ -67,8 +65,7 @@ impl Way for Outbound<'_> {
     }
 
     async fn subscribe(&self) -> Result<NearQueue, Fault> {
-        let (engine, owner) =
-            (self.link.switch.engine.clone(), Text::from(format!("transport:{}", self.link.name)));
+        let (engine, owner) = (self.link.switch.engine.clone(), lease_owner(&self.link.name));
         let subscription = engine.subscribe(Subscribe {
             selector: Selector::Destination(self.address.clone()),
             owner: owner.clone(),

@@ -11,7 +11,10 @@ use mqtt_proto::Pid;
 use tokio::time::Instant;
 use turnout_wire::{Address, Message};
 
-use crate::engine::Engine;
+use crate::{
+    engine::Engine,
+    transports::{Runs, add_to_runs},
+};
 
 /// For the batch that waits; another may be committing.
 const MAX_BATCH_BYTES: usize = 4 << 20;
@@ -36,7 +39,7 @@ pub struct Committed {
 
 #[derive(Default)]
 struct Batch {
-    runs: Vec<(Address, Vec<Message>)>,
+    runs: Runs,
     /// Which of the messages in `runs` are QoS 0, so that nobody else holds them.
     only_copies: Vec<bool>,
     committed: Committed,
@@ -92,10 +95,7 @@ impl Intake {
             Arrival::Message(source, message) => {
                 batch.bytes += message.size() + message.metadata_size();
                 batch.only_copies.push(pid.is_none());
-                match batch.runs.last_mut().filter(|(last, _)| *last == source) {
-                    Some((_, run)) => run.push(message),
-                    None => batch.runs.push((source, vec![message])),
-                }
+                add_to_runs(&mut batch.runs, source, message);
             }
             Arrival::Echo => batch.committed.echoes += 1,
             Arrival::Skipped => {}

@@ -21,6 +21,7 @@ use crate::{
     engine::{Selector, Subscribe, Subscription},
     memory::time_to_send,
     switch::Switch,
+    transports::lease_owner,
 };
 
 /// Publishes that await their PUBACK. An MQTT 5 broker may ask for fewer.
@@ -55,7 +56,7 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn new(switch: &Switch, broker: &Broker, limits: &ConnackProperties) -> Self {
-        let owner = Text::from(format!("transport:{}", broker.name));
+        let owner = lease_owner(&broker.name);
         let window = limits.receive_max.map_or(WINDOW, |limit| limit.clamp(1, WINDOW));
         Self {
             subscription: switch.engine.subscribe(Subscribe {

@@ -6,7 +6,12 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use turnout_wire::{Address, Message};
 
-use crate::{engine::Engine, memory::Reservation, switch::Switch};
+use crate::{
+    engine::Engine,
+    memory::Reservation,
+    switch::Switch,
+    transports::{Runs, add_to_runs},
+};
 
 /// How far reading may run ahead of the store. Until then, results and pongs get past waiting messages.
 const ROOM_BYTES: usize = 512 << 10;
@@ -59,13 +64,10 @@ impl Inbox {
 async fn store(engine: Engine, mut waiting: mpsc::UnboundedReceiver<(Received, Room)>) {
     let mut batch = Vec::new();
     while waiting.recv_many(&mut batch, usize::MAX).await > 0 {
-        let (mut runs, mut held) = (Vec::<(Address, Vec<Message>)>::new(), Vec::with_capacity(batch.len()));
+        let (mut runs, mut held) = (Runs::new(), Vec::with_capacity(batch.len()));
         for (Received { source, message, memory, .. }, room) in batch.drain(..) {
             held.push((memory, room));
-            match runs.last_mut() {
-                Some((last, messages)) if *last == source => messages.push(message),
-                _ => runs.push((source, vec![message])),
-            }
+            add_to_runs(&mut runs, source, message);
         }
         engine.publish_patiently(runs).await;
     }

@@ -16,7 +16,10 @@ use turnout_wire::{
 };
 
 use super::{Host, translate, unanswered::Unanswered};
-use crate::engine::{Selector, Subscribe, Subscription};
+use crate::{
+    engine::{Selector, Subscribe, Subscription},
+    transports::lease_owner,
+};
 
 /// Of messages not yet written. The last may overdraw it.
 const UNWRITTEN_BYTES: u64 = 1 << 20;
@@ -44,7 +47,7 @@ pub(super) struct Outbox {
 impl Outbox {
     pub fn new(host: Arc<Host>, socket: OwnedWriteHalf, capabilities: Capabilities) -> Self {
         Self {
-            owner: format!("transport:{}", host.plugin.name).into(),
+            owner: lease_owner(&host.plugin.name),
             unanswered: Unanswered::new(host.spec.timeout.0),
             unwritten: VecDeque::new(),
             subscription: None,

@@ -24,7 +24,7 @@ use super::{endpoint::Endpoint, poster::Poster, request, response};
 use crate::{
     engine::{Selector, Subscribe},
     switch::Switch,
-    transports::presence::Backoff,
+    transports::{lease_owner, presence::Backoff},
 };
 
 /// For the bodies in flight to one destination. The last one may overdraw it.
@@ -78,7 +78,7 @@ pub async fn run(switch: Switch, endpoint: Endpoint, mut presence: Presence, sto
             return stop.cancelled().await;
         }
     };
-    let owner = format!("transport:{}", presence.destination.protocol()).into();
+    let owner = lease_owner(presence.destination.protocol());
     let mut courier = Courier {
         sender: Arc::new(Sender { switch: switch.clone(), poster, owner }),
         presence,
