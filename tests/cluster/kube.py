@@ -61,6 +61,20 @@ def built_in(kind: str, name: str, **fields: Any) -> Json:
     return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **fields}
 
 
+def restricted_pod(name: str, labels: dict[str, str], **spec: Any) -> Json:
+    """One that the restricted Pod Security level admits, and that goes at once when it is deleted."""
+    context = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    for kind in spec.keys() & {"initContainers", "containers"}:
+        spec[kind] = [container | {"securityContext": context} for container in spec[kind]]
+    spec["terminationGracePeriodSeconds"] = 0
+    spec["securityContext"] = {
+        "runAsNonRoot": True,
+        "runAsUser": 65532,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    return built_in("Pod", name, spec=spec) | {"metadata": {"name": name, "labels": labels}}
+
+
 def as_list(*objects: Json) -> str:
     return json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
 

@@ -7,7 +7,7 @@ import json
 import ssl
 from collections.abc import Iterator
 
-from kube import IMAGE, TOOLBOX, Json, Namespace, built_in, eventually, resource, route
+from kube import IMAGE, TOOLBOX, Json, Namespace, eventually, resource, restricted_pod, route
 
 POD = "pod/turnout-default-0"
 FIRST_EXAMPLE = (
@@ -86,35 +86,30 @@ class Tenant(Namespace):
         ]
         if claim:
             volumes.append({"name": "data", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
-        common = {
-            "volumeMounts": [
-                {"name": volume["name"], "mountPath": f"/{volume['name']}"} for volume in volumes
-            ],
-            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-        }
+        mounts = [{"name": volume["name"], "mountPath": f"/{volume['name']}"} for volume in volumes]
         env = {
             "PATH": "/bin:/tools",
             "TURNOUT_SERVER": "turnout-default:8900",
             "TURNOUT_KEY_FILE": "/turnout/keys",
             "TURNOUT_CA_FILE": "/turnout/ca.crt",
         }
-        shell = {"name": "shell", "image": TOOLBOX, "command": ["sleep", "3600"], **common}
-        spec = {
-            "terminationGracePeriodSeconds": 0,
-            "securityContext": {
-                "runAsNonRoot": True,
-                "runAsUser": 65532,
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
-            "initContainers": [
-                {"name": "install", "image": IMAGE, "args": ["plugin-install", "/tools"], **common}
-            ],
-            "containers": [shell | {"env": [{"name": key, "value": value} for key, value in env.items()]}],
-            "volumes": volumes,
+        install = {
+            "name": "install",
+            "image": IMAGE,
+            "args": ["plugin-install", "/tools"],
+            "volumeMounts": mounts,
         }
-        pod = built_in("Pod", name, spec=spec)
-        pod["metadata"]["labels"] = {"turnout.dev/client": name}
-        self.apply(pod)
+        shell: Json = {
+            "name": "shell",
+            "image": TOOLBOX,
+            "command": ["sleep", "3600"],
+            "volumeMounts": mounts,
+        }
+        shell["env"] = [{"name": key, "value": value} for key, value in env.items()]
+        labels = {"turnout.dev/client": name}
+        self.apply(
+            restricted_pod(name, labels, initContainers=[install], containers=[shell], volumes=volumes)
+        )
 
     def shell(self, pod: str, script: str) -> str:
         return self.kubectl("exec", pod, "-c", "shell", "--", "sh", "-ec", script)

@@ -2,7 +2,7 @@
 
 import re
 
-from kube import NATS, TOOLBOX, built_in, eventually
+from kube import NATS, TOOLBOX, built_in, eventually, restricted_pod
 
 STORE = {"jetstream": {"urls": ["nats://nats:4222"], "replication": 1, "size": "1Gi"}}
 SIDECAR = "http://127.0.0.1:8880/v1"
@@ -24,22 +24,8 @@ done"""
 
 
 def pod(name, labels, **container):
-    container |= {
-        "name": name,
-        "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-    }
-    spec = {
-        "terminationGracePeriodSeconds": 0,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": 65532,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-        "containers": [container],
-        "volumes": [{"name": "tmp", "emptyDir": {}}],
-    }
-    return built_in("Pod", name, spec=spec) | {"metadata": {"name": name, "labels": labels}}
+    container |= {"name": name, "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}]}
+    return restricted_pod(name, labels, containers=[container], volumes=[{"name": "tmp", "emptyDir": {}}])
 
 
 def test_a_rolling_restart_of_two_replicas_fails_no_request_through_a_sidecar(tenant):

@@ -1,7 +1,9 @@
 """Fixtures for the whole suite, which `run` starts."""
 
+import contextlib
 import os
 import signal
+import subprocess
 
 import pytest
 from far_ends import Mosquitto, Receiver
@@ -16,8 +18,8 @@ def serve(tmp_path_factory):
     """Starts a switch on manifests given as text, as a path or not at all. It ends with the test."""
     switches = []
 
-    def start(manifests=None, *, args=(), env=None):
-        switch = Switch(tmp_path_factory.mktemp("switch"), manifests, list(args), env or {})
+    def start(manifests=None, *, args=(), env=None, command="serve"):
+        switch = Switch(tmp_path_factory.mktemp(command), command, manifests, list(args), env or {})
         switches.append(switch)
         switch.start()
         return switch
@@ -26,6 +28,23 @@ def serve(tmp_path_factory):
     for switch in switches:
         switch.stop(signal.SIGKILL)
         print(switch.log())
+
+
+@pytest.fixture
+def spawn():
+    """Starts a program with its output piped. It ends with the test, and so does its process group."""
+    started = []
+
+    def start(*command, env=None):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "process_group": 0}
+        started.append(subprocess.Popen(list(map(str, command)), env=env, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
 
 
 @pytest.fixture

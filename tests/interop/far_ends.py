@@ -1,10 +1,8 @@
 """What the bridges talk to: a real Mosquitto, a client of it, and a webhook receiver. All on loopback."""
 
 import getpass
-import json
 import os
 import shutil
-import socket
 import subprocess
 import threading
 from dataclasses import dataclass
@@ -13,56 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import paho.mqtt.client as paho
-from harness import PATIENCE, Switch, eventually
+from harness import PATIENCE, eventually, free_port
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.subscribeoptions import SubscribeOptions
-
-
-def manifest(kind: str, name: str, **spec: Any) -> str:
-    """One YAML document. A Secret's `spec` is its entries."""
-    version, content = ("v1", "stringData") if kind == "Secret" else ("turnout.dev/v1alpha1", "spec")
-    document = {"apiVersion": version, "kind": kind, "metadata": {"name": name}, content: spec}
-    return f"---\n{json.dumps(document)}\n"
-
-
-def route(name: str, source: str, destination: str, **more: Any) -> str:
-    return manifest("Route", name, sources=[source], destinations=[destination], **more)
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
-def await_transport(switch: Switch, name: str, up: bool = True) -> None:
-    series = f'transport_up{{transport="{name}"}}'
-    eventually(f"{series} to be {up:d}", lambda: switch.metric(series) == up)
-
-
-def await_empty_queue(switch: Switch) -> None:
-    empty = [f'turnout_queue_depth{{state="{state}"}} 0' for state in ("pending", "attempting")]
-    eventually("the queue to empty", lambda: set(empty) <= set(switch.status_page("/metrics").splitlines()))
-
-
-def dead_letters(switch: Switch, count: int) -> list[dict[str, Any]]:
-    eventually("dead letters", lambda: switch.metric('queue_depth{state="dead_letter"}') == count)
-    command = [os.environ["TURNOUT_BIN"], "dlq", "list", "--json", "--data-dir", "data"]
-    return list(json.loads(subprocess.check_output(command, cwd=switch.directory))["deliveries"])
-
-
-def receive_until(switch: Switch, address: str, last_body: str) -> list[dict[str, Any]]:
-    """Takes and acknowledges messages, up to the batch that holds `last_body`."""
-    taken: list[dict[str, Any]] = []
-
-    def more() -> bool:
-        batch = switch.post(f"receive/{address}?max=1000&wait=1s")["messages"]
-        switch.post("ack", json.dumps({"receipts": [message["receipt"] for message in batch]}).encode())
-        taken.extend(batch)
-        return any(message.get("body") == last_body for message in batch)
-
-    eventually(f"{last_body!r} at {address}", more)
-    return taken
 
 
 class Mosquitto:

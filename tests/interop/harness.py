@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import time
 import urllib.request
@@ -39,12 +40,24 @@ def eventually(what: str, check: Callable[[], Any]) -> Any:
     return found
 
 
-class Switch:
-    """A `turnout serve` in a directory of its own. It keeps its ports across restarts."""
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
-    def __init__(self, directory: Path, manifests: str | Path | None, args: list[str], env: dict[str, str]):
+
+class Switch:
+    """A `turnout serve`, or `sidecar`, in a directory of its own. It keeps its ports across restarts."""
+
+    def __init__(
+        self,
+        directory: Path,
+        command: str,
+        manifests: str | Path | None,
+        args: list[str],
+        env: dict[str, str],
+    ):
         self.directory = directory
-        self.command = "serve"
+        self.command = command
         self.args = args
         self.env = env
         self.data = directory / env.get("TURNOUT_DATA_DIR", "data")

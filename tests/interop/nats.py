@@ -11,8 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from far_ends import free_port
-from harness import PATIENCE, REPOSITORY, eventually
+from harness import PATIENCE, REPOSITORY, eventually, free_port
 
 
 @functools.cache

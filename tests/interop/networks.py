@@ -50,11 +50,11 @@ class Network:
         self.run("nft", "-f", "-", stdin=f"flush ruleset\ntable inet test {{\n{chain}\n}}\n")
 
 
-def certificate(directory: Path, name: str) -> dict[str, str]:
+def certificate(directory: Path, name: str, valid_for: str = "") -> dict[str, str]:
     """Makes a self-signed one, and returns the variables that give it to a switch."""
     chain, key = directory / f"{name}.crt", directory / f"{name}.key"
     command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
-    command += ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"]
+    command += ["-subj", f"/CN={name}", "-addext", "subjectAltName=" + (valid_for or f"DNS:{name}")]
     command += ["-addext", "basicConstraints=CA:FALSE", "-out", str(chain), "-keyout", str(key)]
     subprocess.run(command, check=True, capture_output=True)
     return {"TURNOUT_TLS_CERT": str(chain), "TURNOUT_TLS_KEY": str(key)}

@@ -12,7 +12,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from far_ends import manifest
 from harness import PATIENCE, Switch, eventually
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -27,17 +26,8 @@ INTERFACES = {1: "edri-other", 2: "edri", LINK_VERSION: "link"}
 DEVELOPMENT_KEY = b"edri-development-no-authentication"
 
 
-def key_of(name: str) -> bytes:
-    return f"{name}-key-0123456789abcdef0123456789abcdef".encode()
-
-
 def token_of(key: bytes) -> str:
     return hmac.digest(key, b"turnout http token", "sha256").hex()
-
-
-def switch_secret(name: str, *keys: bytes) -> str:
-    lines = b"\n".join(keys or [key_of(name)]).decode()
-    return manifest("SwitchSecret", name) + manifest("Secret", f"{name}-turnout", keys=lines)
 
 
 def number(value: int) -> bytes:

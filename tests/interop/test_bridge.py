@@ -1,8 +1,9 @@
 """One many-to-many Route between a RelayFabric plugin, Mosquitto and a webhook receiver."""
 
 import pytest
-from far_ends import await_empty_queue, await_transport, manifest
+from actions import await_empty_queue, await_transport
 from harness import eventually
+from manifests import manifest
 
 
 @pytest.mark.parametrize("version", ["3.1.1", "5"])

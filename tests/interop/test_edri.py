@@ -5,81 +5,37 @@ import json
 import os
 import signal
 import socket
-import subprocess
 from pathlib import Path
 
-import pytest
-from harness import DIRECT, PATIENCE, REPOSITORY, eventually, program
-
-KEY = "an-edri-key-0123456789abcdef0123456789"
-WITH_KEY = {"EDRI_SWITCH_SECRET": KEY}
-PORT_OF = {1: "edri-other", 2: "edri"}
+from edri_apps import WITH_KEY, assert_passes, edri_python, start_check, wait_for_traffic
+from harness import DIRECT, PATIENCE, REPOSITORY, eventually
 
 
-@pytest.fixture
-def python():
-    """Runs the Python of an edri release. What it starts ends with the test."""
-    started = []
-
-    def start(version, *args, env=None):
-        command = [program(f"edri-v{version}"), *map(str, args)]
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("EDRI_")}
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "process_group": 0}
-        started.append(subprocess.Popen(command, env={**inherited, **(env or {})}, **options))
-        return started[-1]
-
-    yield start
-    for process in started:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-def start_check(python, switch, sender, receiver, *args, key=KEY):
-    return python(
-        sender,
-        REPOSITORY / "tests/tools/edri_app_check.py",
-        *("--port", switch.ports[PORT_OF[sender]], "--receiver-port", switch.ports[PORT_OF[receiver]]),
-        *("--receiver-python", program(f"edri-v{receiver}"), "--secret", key, "--timeout", 2 * PATIENCE),
-        *args,
-    )
-
-
-def assert_passes(check, releases):
-    output, _ = check.communicate()
-    print(output)
-    assert check.returncode == 0 and output.startswith("PASS") and f"(edri {releases}," in output
-
-
-def wait_for_traffic(switch, events):
-    eventually(f"{events} deliveries", lambda: switch.metric("messages_egress_total") >= events)
-
-
-def test_applications_of_each_version_and_of_both_reach_each_other(serve, python):
+def test_applications_of_each_version_and_of_both_reach_each_other(serve, spawn):
     """Side by side, since each Connector idles for five seconds before it dials."""
     checks = [
-        (start_check(python, serve(), 2, 2, "--receivers", 2, key=""), "2026.10.4"),
-        (start_check(python, serve(env=WITH_KEY), 1, 1), "2026.9.8"),
-        (start_check(python, serve(env=WITH_KEY), 1, 2), "2026.10.4+2026.9.8"),
-        (start_check(python, serve(env=WITH_KEY), 2, 1), "2026.10.4+2026.9.8"),
+        (start_check(spawn, serve(), 2, 2, "--receivers", 2, key=""), "2026.10.4"),
+        (start_check(spawn, serve(env=WITH_KEY), 1, 1), "2026.9.8"),
+        (start_check(spawn, serve(env=WITH_KEY), 1, 2), "2026.10.4+2026.9.8"),
+        (start_check(spawn, serve(env=WITH_KEY), 2, 1), "2026.10.4+2026.9.8"),
     ]
     for check, releases in checks:
         assert_passes(check, releases)
 
 
-def test_version_2_loses_nothing_when_the_switch_is_killed_in_mid_stream(serve, python):
+def test_version_2_loses_nothing_when_the_switch_is_killed_in_mid_stream(serve, spawn):
     switch = serve(env=WITH_KEY)
-    check = start_check(python, switch, 2, 2, "--count", 3000, "--interval", 0.001)
+    check = start_check(spawn, switch, 2, 2, "--count", 3000, "--interval", 0.001)
     wait_for_traffic(switch, 500)
     switch.crash_and_restart()
     assert_passes(check, "2026.10.4")
     assert switch.metric("messages_egress_total") > 500
 
 
-def test_version_1_goes_on_sending_after_the_switch_drains_and_restarts(serve, python):
+def test_version_1_goes_on_sending_after_the_switch_drains_and_restarts(serve, spawn):
     """A switch that simply closed would leave this sender mute. Version 1 repeats events at each join."""
     switch = serve(env=WITH_KEY)
-    check = start_check(python, switch, 1, 1, "--count", 5000, "--interval", 0.001)
+    check = start_check(spawn, switch, 1, 1, "--count", 5000, "--interval", 0.001)
     wait_for_traffic(switch, 500)
     assert switch.stop() == 0
     switch.start()
@@ -98,10 +54,10 @@ def receiver_of(check):
     raise AssertionError("the check has no receiver")
 
 
-def test_version_2_resends_what_a_frozen_receivers_mailbox_could_not_take(serve, python):
+def test_version_2_resends_what_a_frozen_receivers_mailbox_could_not_take(serve, spawn):
     small = "{apiVersion: turnout.dev/v1alpha1, kind: Switch, metadata: {name: default}, spec: %s}"
     switch = serve(small % "{edri: {mailboxMax: 50}}", env=WITH_KEY)
-    check = start_check(python, switch, 2, 2, "--count", 600, "--interval", 0.005)
+    check = start_check(spawn, switch, 2, 2, "--count", 600, "--interval", 0.005)
     wait_for_traffic(switch, 50)
     receiver = receiver_of(check)
     os.killpg(receiver, signal.SIGSTOP)
@@ -113,7 +69,7 @@ def test_version_2_resends_what_a_frozen_receivers_mailbox_could_not_take(serve,
     assert switch.metric("edri_resends_total") >= 1
 
 
-def test_the_example_carries_orders_from_one_switch_secret_to_another(serve, python):
+def test_the_example_carries_orders_from_one_switch_secret_to_another(serve, spawn):
     switch = serve(REPOSITORY / "examples/edri/switch.yaml")
     keys = {
         "shop": "example-shop-key-make-your-own-please",
@@ -121,7 +77,9 @@ def test_the_example_carries_orders_from_one_switch_secret_to_another(serve, pyt
     }
     port = {"EDRI_SWITCH_HOST": "127.0.0.1", "EDRI_SWITCH_PORT": str(switch.ports["edri"])}
     _, warehouse = (
-        python(2, REPOSITORY / "examples/edri/app.py", role, env={**port, "EDRI_SWITCH_SECRET": key})
+        edri_python(
+            spawn, 2, REPOSITORY / "examples/edri/app.py", role, env={**port, "EDRI_SWITCH_SECRET": key}
+        )
         for role, key in keys.items()
     )
     eventually("an order", lambda: switch.metric('route_messages_total{route="shop-to-warehouse"}'))
@@ -132,12 +90,12 @@ def shape(value):
     return {key: shape(inner) for key, inner in value.items()} if isinstance(value, dict) else type(value)
 
 
-def test_status_has_the_shape_of_edris_own(serve, python):
+def test_status_has_the_shape_of_edris_own(serve, spawn):
     with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
         port, status_port = one.getsockname()[1], other.getsockname()[1]
     places = {"EDRI_SWITCH_HOST": "127.0.0.1", "EDRI_SWITCH_STATUS_HOST": "127.0.0.1", **WITH_KEY}
     ports = {"EDRI_SWITCH_PORT": str(port), "EDRI_SWITCH_STATUS_PORT": str(status_port)}
-    reference = python(2, "-m", "edri.switch.switch", env={**places, **ports})
+    reference = edri_python(spawn, 2, "-m", "edri.switch.switch", env={**places, **ports})
     assert any("Ready for new connections" in line for line in reference.stdout)
     switch = serve(env=places)
     # The size of pickled demands differs from one process to the next, so the router says what it sent.
@@ -158,7 +116,7 @@ time.sleep(120)
 """
 
     def status_with_a_router(port, url):
-        router = python(2, "-c", dial, env={**places, "EDRI_SWITCH_PORT": str(port)})
+        router = edri_python(spawn, 2, "-c", dial, env={**places, "EDRI_SWITCH_PORT": str(port)})
         sent = next(int(line.split()[1]) for line in router.stdout if line.startswith("sent "))
 
         def ready():

@@ -10,8 +10,9 @@ from functools import partial
 
 import pytest
 import trustme
-from far_ends import manifest, route
+from actions import reconfigure
 from harness import PATIENCE, eventually
+from manifests import key_of, manifest, route, switch_secret
 from peers import (
     ACK,
     DEMANDS,
@@ -28,14 +29,11 @@ from peers import (
     Refused,
     Router,
     dial,
-    key_of,
     plugin_socket,
     refusals,
-    switch_secret,
     token_of,
     until_closed,
 )
-from stores import reconfigure
 
 SHOP, RETIRING, BILLING, STRANGER = map(key_of, ["shop", "retiring", "billing", "stranger"])
 BODY = b"confidential-body"

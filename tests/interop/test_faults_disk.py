@@ -9,8 +9,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from far_ends import route
 from harness import eventually
+from manifests import route
 from peers import KIB, MIB, Http, Link, Refused
 
 ROUTE = route("main", "app:in", "app:out")

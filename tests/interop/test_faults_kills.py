@@ -12,7 +12,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from far_ends import manifest
+from manifests import manifest
 from peers import Http, Link, Router
 
 KILLS, SEED = int(os.environ.get("TURNOUT_KILLS", 12)), int(os.environ.get("TURNOUT_SEED", 0))

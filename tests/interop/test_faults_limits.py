@@ -7,8 +7,8 @@ import resource
 import subprocess
 
 import pytest
-from far_ends import manifest, route
 from harness import PATIENCE, eventually
+from manifests import manifest, route
 from peers import (
     EVENT,
     HEADER,

@@ -6,10 +6,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from far_ends import manifest, route
+from actions import ready
 from harness import eventually
+from manifests import manifest, on_jetstream, route
 from peers import KIB, LINK_GREETING, MIB, OUTCOMES, Http, Link, Router, dial
-from stores import on_jetstream, ready
 
 BUDGET = 768 * MIB
 # With no message near the largest.

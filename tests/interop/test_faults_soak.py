@@ -9,8 +9,8 @@ import random
 import time
 
 import pytest
-from far_ends import manifest, route
-from peers import KIB, MIB, Http, Link, Refused, Router, key_of, switch_secret
+from manifests import key_of, manifest, route, switch_secret
+from peers import KIB, MIB, Http, Link, Refused, Router
 
 SECONDS = float(os.environ.get("TURNOUT_SOAK_SECONDS", 6))
 ROUNDS_A_SECOND = 10
@@ -63,8 +63,7 @@ class Traffic:
             self.reconnect()
             self.look_around()
         if count % 100 == 50:
-            (self.switch.directory / "next").write_text(manifests(count))
-            (self.switch.directory / "next").rename(self.switch.directory / "manifests.yaml")
+            self.switch.write_manifests(manifests(count))
         http, sender, receiver, newer, older = self.peers
 
         sizes = self.random.choices([16, 128, KIB, 16 * KIB], [10, 10, 10, 1], k=100)

@@ -8,8 +8,9 @@ import subprocess
 
 import pytest
 import trustme
-from far_ends import await_empty_queue, await_transport, dead_letters, manifest, receive_until, route
+from actions import await_empty_queue, await_transport, dead_letters, receive_until
 from harness import REPOSITORY, eventually
+from manifests import manifest, route
 
 both_versions = pytest.mark.parametrize("version", ["3.1.1", "5"])
 IN = route("in", "mqtt:room/*", "app:desk")
@@ -120,24 +121,20 @@ def test_subscriptions_follow_the_routes_even_across_a_stop(serve, mosquitto, ve
     )
     switch, client = connected(serve, base + hall), broker.client()
 
-    def edit(manifests):
-        (switch.directory / "new").write_text(manifests)
-        (switch.directory / "new").rename(switch.directory / "manifests.yaml")
-
-    edit(base + yard)
+    switch.write_manifests(base + yard)
     eventually("the change", lambda: re.search(r"turnout\w+ hall\n", broker.log()))
     client.say("hall", "no longer routed")
     client.say("yard", "newly routed")
     assert bodies_until_end(switch, client) == ["newly routed"]
 
     switch.stop()
-    edit(base)
+    switch.write_manifests(base)
     switch.start()
     await_transport(switch, "mqtt")
     client.say("yard", "removed while away")
     assert (bodies_until_end(switch, client), switch.metric("messages_dropped_total")) == ([], 0)
 
-    edit(manifest("Switch", "default"))
+    switch.write_manifests(manifest("Switch", "default"))
     eventually("the gauge to go", lambda: switch.metric('transport_up{transport="mqtt"}') is None)
     eventually("the last topic to go", lambda: re.search(r"turnout\w+ room/#\n", broker.log()))
 
@@ -146,13 +143,11 @@ def test_fields_travel_as_properties_and_a_loop_ends_at_the_hop_limit(serve, mos
     broker = mosquitto()
     left = connected(
         serve,
-        switch_on(broker, hopLimit=4)
-        + manifest("Route", "r", sources=["app:desk", "mqtt:left"], destinations=["mqtt:right"]),
+        switch_on(broker, hopLimit=4) + route("r", "app:desk mqtt:left", "mqtt:right"),
     )
     right = connected(
         serve,
-        switch_on(broker)
-        + manifest("Route", "r", sources=["mqtt:right"], destinations=["mqtt:left", "app:desk"]),
+        switch_on(broker) + route("r", "mqtt:right", "mqtt:left app:desk"),
     )
     assert len(set(re.findall(r" as (turnout\w{16}) ", broker.log()))) == 2
     client = broker.client("right")

@@ -6,26 +6,15 @@ import subprocess
 import threading
 import time
 import urllib.request
+from pathlib import Path
 
 import pytest
-from far_ends import free_port, manifest
-from harness import DIRECT, PATIENCE, REPOSITORY, eventually
+from actions import command, consume, letters, publish, ready, receive, reconfigure, report, settle, turnout
+from edri_apps import WITH_KEY, assert_passes, start_check, wait_for_traffic
+from harness import DIRECT, REPOSITORY, eventually, free_port
+from manifests import manifest, on_jetstream, route
 from nats import Cluster, Proxy, nats_server
-from stores import (
-    command,
-    consume,
-    letters,
-    on_jetstream,
-    publish,
-    ready,
-    receive,
-    reconfigure,
-    report,
-    route,
-    settle,
-    turnout,
-)
-from test_edri import WITH_KEY, assert_passes, python, start_check, wait_for_traffic  # noqa: F401
+from networks import certificate
 
 DESTINATIONS = ["app:out", "app:audit"]
 
@@ -200,10 +189,10 @@ def test_a_change_of_store_waits_until_it_strands_nothing(nats, stream, serve):
     assert (publish(switch, "home")["deliveries"], consume(switch), problem()) == (1, ["home"], "")
 
 
-def test_edri_applications_on_different_replicas_reach_each_other(nats, stream, serve, python):  # noqa: F811
+def test_edri_applications_on_different_replicas_reach_each_other(nats, stream, serve, spawn):
     a, b = (ready(serve(switch_on(nats.urls, stream), env=WITH_KEY)) for _ in range(2))
     check = start_check(
-        python, a, 2, 2, "--count", 1500, "--interval", 0.001, "--receiver-port", b.ports["edri"]
+        spawn, a, 2, 2, "--count", 1500, "--interval", 0.001, "--receiver-port", b.ports["edri"]
     )
     wait_for_traffic(b, 300)
     b.crash_and_restart()
@@ -211,19 +200,15 @@ def test_edri_applications_on_different_replicas_reach_each_other(nats, stream, 
     assert a.metric("messages_ingress_total") >= 1500
 
 
-def test_credentials_and_tls_come_from_the_secret(serve, tmp_path, request):
-    port, certificate, key = free_port(), tmp_path / "tls.crt", tmp_path / "tls.key"
-    issue = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=nats"
-    issue += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
-    subprocess.run([*issue.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
-    options = f"-js -a 127.0.0.1 -p {port} --user turnout --pass right --tls"
-    server = subprocess.Popen(
-        [nats_server(), *options.split(), "-sd", tmp_path, "--tlscert", certificate, "--tlskey", key]
+def test_credentials_and_tls_come_from_the_secret(serve, spawn, tmp_path):
+    port, (chain, key) = free_port(), certificate(tmp_path, "nats", "IP:127.0.0.1").values()
+    options = f"-js -a 127.0.0.1 -p {port} --user turnout --pass right --tls".split()
+    spawn(
+        nats_server(), *options, "-sd", tmp_path, "-l", tmp_path / "log", "--tlscert", chain, "--tlskey", key
     )
-    request.addfinalizer(lambda: (server.kill(), server.wait(PATIENCE)))
 
     def manifests(password):
-        entries = {"username": "turnout", "password": password, "ca.crt": certificate.read_text()}
+        entries = {"username": "turnout", "password": password, "ca.crt": Path(chain).read_text()}
         store = switch_on([f"tls://127.0.0.1:{port}"], "queue", replication=1, secretName="nats")
         return store + route() + manifest("Secret", "nats", **entries)
 

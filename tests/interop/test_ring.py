@@ -6,21 +6,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from far_ends import manifest, route
 from harness import eventually
+from manifests import key_of, manifest, route, switch_secret
 from networks import certificate
 
 NAMES = ["ash", "birch", "cedar"]
 RESET = 'iifname "cable0" tcp flags & rst == 0 reject with tcp reset'
 DROP = 'iifname "cable0" drop'
-
-
-def key_of(name):
-    return f"{name}-key-0123456789abcdef0123456789abcdef"
-
-
-def switch_secret(name, key, **spec):
-    return manifest("SwitchSecret", name, **spec) + manifest("Secret", f"{name}-turnout", keys=key)
 
 
 class Node:
@@ -75,26 +67,21 @@ def ring(network, serve, tmp_path):
             authority = Path(tls[following]["TURNOUT_TLS_CERT"]).read_text()
             manifests = (
                 manifest("Switch", "default", transports=[{"name": "next", "link": link}])
-                + manifest("Secret", "next", keys=key_of(NAMES[following]), **{"ca.crt": authority})
+                + manifest("Secret", "next", keys=key_of(NAMES[following]).decode(), **{"ca.crt": authority})
                 + switch_secret("peer", key_of(name), maxHops=max_hops)
-                + switch_secret("local", key_of("local"))
+                + switch_secret("local")
                 + route("out", "app:local/out", "next:peer/first")
                 + route("on", "app:peer/first", "next:peer/second")
                 + route("arrived", "app:peer/second", "app:local/arrived")
                 + route("back", "app:local/back", "app:peer/back")
                 + route("returned", "next:peer/back", "app:local/returned")
-                + manifest(
-                    "Route",
-                    "round",
-                    sources=["app:local/round", "app:peer/round"],
-                    destinations=["next:peer/round"],
-                )
+                + route("round", "app:local/round app:peer/round", "next:peer/round")
             )
             with networks[n].entered():
                 switch = serve(
                     manifests, env={**tls[n], "TURNOUT_HOST": "0.0.0.0", "TURNOUT_LINK_PORT": "8900"}
                 )
-            (switch.directory / "keys").write_text(key_of("local"))
+            (switch.directory / "keys").write_bytes(key_of("local"))
             nodes.append(Node(networks[n], switch))
             nodes[-1].token = nodes[-1].turnout("token").strip()
         for node in nodes:

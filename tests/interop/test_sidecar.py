@@ -1,66 +1,35 @@
 """Unmodified EDRI applications through sidecars, and what a sidecar costs while it is idle."""
 
 import hashlib
-import os
-import re
 import signal
-import subprocess
-from pathlib import Path
 
 import pytest
-from far_ends import manifest, route
-from harness import PATIENCE, REPOSITORY, Switch, eventually, program
+from edri_apps import PORT_OF
+from harness import PATIENCE, REPOSITORY, eventually, program
+from manifests import key_of, route, switch_secret
 from networks import certificate
 
-KEY = "a-sidecar-key-0123456789abcdef0123456789"
-MANIFESTS = (
-    manifest("SwitchSecret", "shop")
-    + manifest("Secret", "shop-turnout", keys=KEY)
-    + route("orders", "app:shop", "app:shop/orders")
-)
-PORT_OF = {1: "edri-other", 2: "edri"}
+MANIFESTS = switch_secret("shop") + route("orders", "app:shop", "app:shop/orders")
 EVENTS, SIZE = 3000, 256
 
 
 @pytest.fixture
 def secured(serve, tmp_path_factory):
     """Starts a switch with TLS, and this many sidecars that are connected to it."""
-    started = []
 
     def start(count):
         tls = certificate(tmp_path_factory.mktemp("tls"), "localhost")
         switch = serve(MANIFESTS, env=tls)
+        keys = switch.directory / "keys"
+        keys.write_bytes(key_of("shop"))
         flags = ["--server", f"localhost:{switch.ports['link']}", "--ca-file", tls["TURNOUT_TLS_CERT"]]
-        for _ in range(count):
-            sidecar = Switch(tmp_path_factory.mktemp("sidecar"), None, [*flags, "--key-file", "keys"], {})
-            sidecar.command = "sidecar"
-            (sidecar.directory / "keys").write_text(KEY)
-            started.append(sidecar)
-            sidecar.start()
-            eventually("the sidecar to connect", lambda sidecar=sidecar: sidecar.metric("sidecar_connected"))
-        return switch, *started[-count:]
+        sidecars = [serve(command="sidecar", args=[*flags, "--key-file", str(keys)]) for _ in range(count)]
+        eventually(
+            "the sidecars to connect", lambda: all(each.metric("sidecar_connected") for each in sidecars)
+        )
+        return switch, *sidecars
 
-    yield start
-    for sidecar in started:
-        sidecar.stop(signal.SIGKILL)
-        print(sidecar.log())
-
-
-@pytest.fixture
-def spawn():
-    """What it starts ends with the test."""
-    started = []
-
-    def start(*command):
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "process_group": 0}
-        started.append(subprocess.Popen(list(map(str, command)), **options))
-        return started[-1]
-
-    yield start
-    for process in started:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    return start
 
 
 def bodies_in(capture):
@@ -114,12 +83,8 @@ def test_applications_of_both_versions_outlive_restarts_and_nothing_crosses_in_c
     assert bodies_in(tmp_path / "upstream") == 0 < bodies_in(tmp_path / "local")
 
 
-def idle_kib(sidecar, field):
+def test_an_idle_sidecar_has_under_5_mib_of_its_own(secured):
+    _, sidecar = secured(1)
     sidecar.post("publish/app:shop", b"an order")
     assert sidecar.post("receive/app:shop/orders")["messages"]
-    status = Path(f"/proc/{sidecar.process.pid}/status").read_text()
-    return int(re.search(rf"{field}:\s+(\d+) kB", status)[1])
-
-
-def test_an_idle_sidecar_has_under_5_mib_of_its_own(secured):
-    assert idle_kib(secured(1)[1], "RssAnon") < 5 * 1024
+    assert sidecar.memory("RssAnon") < 5 << 20

@@ -8,23 +8,21 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from far_ends import manifest
-from harness import PATIENCE, eventually
-from stores import (
+from actions import (
     bodies,
     command,
     consume,
     letters,
-    on_jetstream,
     publish,
     ready,
     receive,
     reconfigure,
     report,
-    route,
     settle,
     turnout,
 )
+from harness import PATIENCE, eventually
+from manifests import manifest, on_jetstream, route
 
 WAIT = f"{PATIENCE / 2}s"
 

@@ -9,10 +9,11 @@ import sys
 from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
+from actions import await_empty_queue, await_transport
 from cloudevents.core.bindings.http import HTTPMessage, from_http_event, to_binary_event, to_structured_event
 from cloudevents.core.v1.event import CloudEvent
-from far_ends import await_empty_queue, await_transport, free_port, manifest, route
-from harness import PATIENCE, REPOSITORY
+from harness import PATIENCE, REPOSITORY, free_port
+from manifests import manifest, route
 from standardwebhooks import Webhook, WebhookVerificationError
 
 EXAMPLES = REPOSITORY / "examples"

@@ -1,4 +1,4 @@
-"""What the tests of the stores do with a switch, as a user would."""
+"""What tests do with a switch, as a user would."""
 
 import json
 import os
@@ -6,19 +6,7 @@ import subprocess
 import urllib.error
 from typing import Any
 
-from far_ends import manifest
 from harness import PATIENCE, Switch, eventually
-
-
-def route(name: str = "main", source: str = "app:in", to: str = "app:out", **spec: Any) -> str:
-    return manifest("Route", name, sources=[source], destinations=to.split(), **spec)
-
-
-def on_jetstream(urls: list[str], stream: str, replicas: int = 3, **more: Any) -> dict[str, Any]:
-    return {
-        "replicas": replicas,
-        "store": {"jetstream": {"urls": urls, "stream": stream, "size": "1Gi", **more}},
-    }
 
 
 def ready(switch: Switch) -> Switch:
@@ -26,10 +14,38 @@ def ready(switch: Switch) -> Switch:
     return switch
 
 
+def await_transport(switch: Switch, name: str, up: bool = True) -> None:
+    series = f'transport_up{{transport="{name}"}}'
+    eventually(f"{series} to be {up:d}", lambda: switch.metric(series) == up)
+
+
+def await_empty_queue(switch: Switch) -> None:
+    empty = [f'turnout_queue_depth{{state="{state}"}} 0' for state in ("pending", "attempting")]
+    eventually("the queue to empty", lambda: set(empty) <= set(switch.status_page("/metrics").splitlines()))
+
+
+def dead_letters(switch: Switch, count: int) -> list[dict[str, Any]]:
+    eventually("dead letters", lambda: switch.metric('queue_depth{state="dead_letter"}') == count)
+    return letters(switch)
+
+
+def receive_until(switch: Switch, address: str, last_body: str) -> list[dict[str, Any]]:
+    """Takes and acknowledges messages, up to the batch that holds `last_body`."""
+    taken: list[dict[str, Any]] = []
+
+    def more() -> bool:
+        batch = receive(switch, address, max=1000, wait="1s")
+        settle(switch, "ack", batch)
+        taken.extend(batch)
+        return any(message.get("body") == last_body for message in batch)
+
+    eventually(f"{last_body!r} at {address}", more)
+    return taken
+
+
 def reconfigure(switch: Switch, manifests: str) -> None:
     applied = len(switch.logged("config applied"))
-    (switch.directory / "next").write_text(manifests)
-    (switch.directory / "next").replace(switch.directory / "manifests.yaml")
+    switch.write_manifests(manifests)
     eventually("the new config", lambda: len(switch.logged("config applied")) > applied)
 
 
@@ -69,7 +85,7 @@ def bodies(messages: list[dict[str, Any]]) -> list[str]:
 def command(switch: Switch, *args: str) -> list[str]:
     is_client = args[0] in ("send", "recv", "bench")
     place = ["--server", f"127.0.0.1:{switch.ports['link']}"] if is_client else []
-    return [os.environ["TURNOUT_BIN"], *args, *(place or ["--data-dir", str(switch.directory / "data")])]
+    return [os.environ["TURNOUT_BIN"], *args, *(place or ["--data-dir", str(switch.data)])]
 
 
 def turnout(switch: Switch, *args: str, stdin: bytes = b"") -> bytes:
