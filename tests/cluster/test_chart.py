@@ -2,7 +2,7 @@
 
 import pytest
 import yaml
-from kube import CHART, CommandFailed, run
+from kube import CHART, DEADLINE, CommandFailed, run
 from release import OPERATOR
 
 
@@ -55,7 +55,7 @@ def test_the_webhook_s_only_cluster_wide_grant_is_on_its_own_configuration():
 
 
 def test_the_monitors_select_the_real_pods_and_their_metrics_ports(release):
-    release.kubectl("wait", "--for=create", "pod/turnout-default-0")
+    release.kubectl("wait", "--for=create", f"--timeout={DEADLINE}s", "pod/turnout-default-0")
     switch = release.get("pod/turnout-default-0")
     service = release.get("service", OPERATOR)
     monitors = objects("monitoring.podMonitor.enabled=true", "monitoring.serviceMonitor.enabled=true")

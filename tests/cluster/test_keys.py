@@ -1,7 +1,7 @@
 """Rotation, revocation, and keys of the user's own."""
 
 import pytest
-from kube import CommandFailed, built_in, eventually, resource, route
+from kube import DEADLINE, CommandFailed, built_in, eventually, resource, route
 
 LOAD = """
 n=0
@@ -43,6 +43,7 @@ def test_rotation_under_load_loses_nothing_and_waits_for_the_last_user_of_the_ol
         assert http.drain("app:billing", tenant.token("billing")) == [str(n + 1) for n in range(sent)]
         assert http.publish("app:shop", old_token) == 401
     assert tenant.incarnation() == before
+    eventually(lambda: "KeyRetired" in tenant.event_reasons("shop"))
     stages = [reason for reason in tenant.event_reasons("shop") if reason.startswith("Key")]
     assert stages == ["KeyDistributing", "KeyIssued", "KeyRetired"]
 
@@ -77,7 +78,7 @@ def test_a_schedule_rotates_and_deletion_revokes(tenant):
         assert http.publish("app:timed", token) == 202
         tenant.kubectl("delete", "tsecret/timed")
         eventually(lambda: http.publish("app:timed", token) == 401)
-    tenant.kubectl("wait", "--for=delete", "secret/timed-turnout")
+    tenant.kubectl("wait", "--for=delete", f"--timeout={DEADLINE}s", "secret/timed-turnout")
 
 
 def test_an_existing_secret_is_followed(tenant):

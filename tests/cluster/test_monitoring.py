@@ -45,8 +45,11 @@ def prometheus(directory, ports, namespace):
     ]
     config = directory / "prometheus.yaml"
     config.write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    # Bound without listening, so that Prometheus can take the port and nobody else is given it.
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = holder.getsockname()[1]
 
     def query(expression):
         return json.loads(fetch(port, f"/api/v1/query?query={urllib.parse.quote(expression)}"))["data"][
@@ -54,7 +57,10 @@ def prometheus(directory, ports, namespace):
         ]
 
     flags = [f"--config.file={config}", f"--storage.tsdb.path={directory}/data"]
-    with subprocess.Popen(["prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}"]) as process:
+    with (
+        holder,
+        subprocess.Popen(["prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}"]) as process,
+    ):
         try:
             yield query
         finally:

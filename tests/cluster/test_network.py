@@ -63,6 +63,8 @@ def test_what_the_switch_reaches(tenant):
     tenant.apply(route("audit", "app:shop/audit", "service:audit:80/events"))
     tenant.wait_all_ready()
     switch = live_pod(tenant, POD)
+    # The operator may hear of the Route before it hears of the Services.
+    eventually(lambda: open_ports(tenant, switch, Pod(tenant.name, {"app": "broker"})) == {11883})
     for target, expected in [
         (Pod(tenant.name, {"app": "audit"}, {"web": 8080}), {8080}),
         (Pod(tenant.name, {"app": "broker"}), {11883}),

@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 
-from kube import CHART, eventually, resource, route
+from kube import CHART, DEADLINE, eventually, resource, route
 from release import OPERATOR
 from tenant import FIRST_EXAMPLE, POD, Tenant
 
@@ -80,8 +80,8 @@ def test_with_the_operator_stopped_nothing_hangs_and_a_switch_made_again_finds_i
     with a_backlog_survives(tenant), release.stopped():
         doomed.delete()
         for what in ["tsecret/shop", "tswitch/default", "troute/orders", "tsecret/billing"]:
-            tenant.kubectl("delete", what, "--timeout=60s")
-        tenant.kubectl("wait", "--for=delete", "--timeout=60s", POD, f"namespace/{doomed.name}")
+            tenant.kubectl("delete", what, f"--timeout={DEADLINE}s")
+        tenant.kubectl("wait", "--for=delete", f"--timeout={DEADLINE}s", POD, f"namespace/{doomed.name}")
         tenant.apply(*FIRST_EXAMPLE, resource("Switch", "default"))
     assert alias() == before
     assert tenant.token("shop") != old_token

@@ -45,7 +45,7 @@ def test_a_rolling_restart_of_two_replicas_fails_no_request_through_a_sidecar(te
     eventually(lambda: tenant.get("statefulset/turnout-default")["status"]["readyReplicas"] == 2)
     tenant.apply(pod("shop", {"turnout.dev/sidecar": "shop"}, image=TOOLBOX, args=["sh", "-c", PUBLISH]))
     tenant.wait_all_ready()
-    assert tenant.get("switch/default")["status"]["replicas"] == 2
+    eventually(lambda: tenant.get("switch/default")["status"]["replicas"] == 2)
     eventually(lambda: tenant.get("poddisruptionbudget/turnout-default")["status"]["expectedPods"] == 2)
 
     def log(name):

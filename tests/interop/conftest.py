@@ -7,10 +7,16 @@ import subprocess
 
 import pytest
 from far_ends import Mosquitto, Receiver
-from harness import Switch
+from harness import HELD_PORTS, Switch
 from nats import Cluster
 from networks import Network
 from plugins import Plugin
+
+
+@pytest.fixture(autouse=True)
+def held_ports():
+    with HELD_PORTS:
+        yield
 
 
 @pytest.fixture

@@ -103,7 +103,7 @@ class Receiver:
     """Answers every POST with 204. It keeps its port and its requests across restarts."""
 
     def __init__(self) -> None:
-        self.port = 0
+        self.port = free_port()
         self.requests: list[Request] = []
 
     def start(self) -> None:
@@ -119,7 +119,6 @@ class Receiver:
 
         self.server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
         self.server.socket.listen(128)
-        self.port = self.server.server_port
         threading.Thread(target=self.server.serve_forever, args=[0.02], daemon=True).start()
 
     def stop(self) -> None:

@@ -1,5 +1,6 @@
 """Real switches on free ports, and the programs that `run` has installed."""
 
+import contextlib
 import json
 import os
 import signal
@@ -21,6 +22,7 @@ PORTS = {
     "edri": "TURNOUT_EDRI_PORT",
     "edri-other": "TURNOUT_EDRI_OTHER_PORT",
 }
+HELD_PORTS = contextlib.ExitStack()
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -41,8 +43,14 @@ def eventually(what: str, check: Callable[[], Any]) -> Any:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """A port that nobody else is given until the test ends, even while its server is down.
+
+    It stays bound without listening: connections are refused, and a server with SO_REUSEADDR can take it.
+    """
+    holder = HELD_PORTS.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return int(holder.getsockname()[1])
 
 
 class Switch:
@@ -61,7 +69,7 @@ class Switch:
         self.args = args
         self.env = env
         self.data = directory / env.get("TURNOUT_DATA_DIR", "data")
-        self.ports: dict[str, int] = {}
+        self.ports = {name: free_port() for name in PORTS}
         self.process: subprocess.Popen[bytes] | None = None
         if isinstance(manifests, str):
             (directory / "manifests.yaml").write_text(manifests)
@@ -76,7 +84,7 @@ class Switch:
 
     def start(self) -> None:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("EDRI_", "TURNOUT_"))}
-        ports = {variable: str(self.ports.get(name, 0)) for name, variable in PORTS.items()}
+        ports = {variable: str(self.ports[name]) for name, variable in PORTS.items()}
         with open(self.directory / "log", "wb") as log:
             process = self.process = subprocess.Popen(
                 [os.environ["TURNOUT_BIN"], self.command, "--log-format", "json", *self.args],

@@ -4,11 +4,10 @@ import contextlib
 import json
 import os
 import signal
-import socket
 from pathlib import Path
 
 from edri_apps import WITH_KEY, assert_passes, edri_python, start_check, wait_for_traffic
-from harness import DIRECT, PATIENCE, REPOSITORY, eventually
+from harness import DIRECT, PATIENCE, REPOSITORY, eventually, free_port
 
 
 def test_applications_of_each_version_and_of_both_reach_each_other(serve, spawn):
@@ -91,8 +90,7 @@ def shape(value):
 
 
 def test_status_has_the_shape_of_edris_own(serve, spawn):
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        port, status_port = one.getsockname()[1], other.getsockname()[1]
+    port, status_port = free_port(), free_port()
     places = {"EDRI_SWITCH_HOST": "127.0.0.1", "EDRI_SWITCH_STATUS_HOST": "127.0.0.1", **WITH_KEY}
     ports = {"EDRI_SWITCH_PORT": str(port), "EDRI_SWITCH_STATUS_PORT": str(status_port)}
     reference = edri_python(spawn, 2, "-m", "edri.switch.switch", env={**places, **ports})

@@ -18,6 +18,8 @@ ROUNDS_A_SECOND = 10
 WARM_UP_ROUNDS = 400
 KEY = key_of("soak")
 SLACK = {"memory": 6 * MIB, "descriptors": 2, "disk": 4 * MIB}
+# A sample may count connections whose end the switch has yet to see. A leak raises the least count too.
+LEVEL = {"memory": max, "descriptors": min, "disk": max}
 
 
 def manifests(edition):
@@ -102,8 +104,10 @@ def test_memory_descriptors_and_disk_stay_flat(serve):
         time.sleep(max(0, started + (count + 1) / ROUNDS_A_SECOND - time.monotonic()))
 
     quarters = list(itertools.batched(samples, -(-len(samples) // 4), strict=False))
-    peaks = {what: [max(sample[what] for sample in quarter) for quarter in quarters] for what in SLACK}
-    print(f"{traffic.messages} messages in {time.monotonic() - started:.0f} s; peaks by quarter: {peaks}")
-    for what, (first, *_, last) in peaks.items():
+    levels = {
+        what: [LEVEL[what](sample[what] for sample in quarter) for quarter in quarters] for what in SLACK
+    }
+    print(f"{traffic.messages} messages in {time.monotonic() - started:.0f} s; by quarter: {levels}")
+    for what, (first, *_, last) in levels.items():
         assert last <= first + SLACK[what], what
     assert traffic.switch.metric("store_failures_total") == 0

@@ -169,7 +169,7 @@ def test_fields_travel_as_properties_and_a_loop_ends_at_the_hop_limit(serve, mos
         {"trace": "abc"},
         2,
     ]
-    properties = client.messages[0].properties
+    properties = eventually("the first crossing", lambda: client.messages)[0].properties
     assert (properties.ContentType, 3500 < properties.MessageExpiryInterval <= 3600) == ("text/csv", True)
     assert {("trace", "abc"), ("turnout-hops", "1"), ("idempotency-key", accepted["id"])} <= set(
         properties.UserProperty

@@ -75,10 +75,13 @@ class Load:
         whole = time.monotonic() - began
         print(f"{fault}: no acknowledgement for {pause:.1f} s, all delivered after {whole:.1f} s")
 
-    def stop(self):
+    def stop_publishing(self):
         self.stopping.set()
         for publisher in self.publishers:
             publisher.join()
+
+    def stop(self):
+        self.stop_publishing()
         for receiver in self.receivers:
             receiver.kill()
             receiver.wait()
@@ -127,16 +130,16 @@ def test_no_acknowledged_message_is_lost_to_any_fault(doomed, serve, request):
     for server in majority:
         server.kill()
     assert publish(switches[2], "0", key="0")["code"] == "UNAVAILABLE"
-    assert switches[2].metric("store_up") == 0
+    eventually("the store to be down", lambda: switches[2].metric("store_up") == 0)
     for server in majority:
         server.start(cluster.servers)
     load.flows()
 
     # A publish whose answer was lost may have been stored, but then for both destinations.
-    load.stopping.set()
+    load.stop_publishing()
     eventually("an empty queue", lambda: ready(switches[2]).metric('route_queue_depth{route="main"}') == 0)
-    eventually("the last lines", lambda: set(load.received["app:out"]) == set(load.received["app:audit"]))
-    assert set(load.acknowledged) <= set(load.received["app:out"])
+    out, audit = load.received.values()
+    eventually("the last lines", lambda: set(load.acknowledged) <= set(out) == set(audit))
     assert letters(switches[2]) == []
     print(f"{len(load.acknowledged)} acknowledged, none lost")
 
@@ -167,7 +170,10 @@ def test_a_change_of_store_waits_until_it_strands_nothing(nats, stream, serve):
 
     publish(switch, "on the volume")
     reconfigure(switch, replicated)
-    assert "the data directory stays in use while it holds 1 deliveries" in problem()
+    eventually(
+        "the refusal to move",
+        lambda: "the data directory stays in use while it holds 1 deliveries" in problem(),
+    )
     switch.crash_and_restart()
     assert consume(switch) == ["on the volume"]
     eventually("the move", lambda: switch.logged("the queue is in JetStream"))
@@ -176,17 +182,21 @@ def test_a_change_of_store_waits_until_it_strands_nothing(nats, stream, serve):
     assert b"the queue is in JetStream" in backup.stderr
 
     reconfigure(switch, route())
-    assert f"the stream {stream} stays in use while it holds 1 deliveries" in problem()
+    eventually(
+        "the refusal to move",
+        lambda: f"the stream {stream} stays in use while it holds 1 deliveries" in problem(),
+    )
     switch.crash_and_restart()
     assert publish(switch, "nowhere")["code"] == "UNAVAILABLE"
-    assert f"the queue is in the stream {stream}" in switch.log()
+    eventually("the cause", lambda: f"the queue is in the stream {stream}" in switch.log())
     reconfigure(switch, replicated)
     settle(switch, "nack", receive(ready(switch)), permanent=True)
     reconfigure(switch, route())
-    assert "1 dead letters" in problem()
+    eventually("the refusal to move", lambda: "1 dead letters" in problem())
     report(switch, "dlq", "purge", "--yes")
     eventually("the move back", lambda: switch.logged("the queue is in the data directory"))
-    assert (publish(switch, "home")["deliveries"], consume(switch), problem()) == (1, ["home"], "")
+    assert (publish(switch, "home")["deliveries"], consume(switch)) == (1, ["home"])
+    eventually("the problem to go", lambda: not problem())
 
 
 def test_edri_applications_on_different_replicas_reach_each_other(nats, stream, serve, spawn):

@@ -2,9 +2,10 @@
 
 import hashlib
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from edri_apps import PORT_OF
+from edri_apps import PORT_OF, wait_for_traffic
 from harness import PATIENCE, REPOSITORY, eventually, program
 from manifests import key_of, route, switch_secret
 from networks import certificate
@@ -38,6 +39,13 @@ def bodies_in(capture):
     return sum(hashlib.shake_128(str(n).encode()).digest(32) in packets for n in range(0, EVENTS, 10))
 
 
+def restart_twice_in_mid_stream(switch):
+    for how in (signal.SIGKILL, signal.SIGTERM):
+        wait_for_traffic(switch, 100)
+        switch.stop(how)
+        switch.start()
+
+
 def test_applications_of_both_versions_outlive_restarts_and_nothing_crosses_in_clear(
     network, secured, spawn, tmp_path
 ):
@@ -66,11 +74,9 @@ def test_applications_of_both_versions_outlive_restarts_and_nothing_crosses_in_c
             )
             for version, (_, sender, receiver) in fabrics.items()
         ]
-        for how in (signal.SIGKILL, signal.SIGTERM):
-            for switch, *_ in fabrics.values():
-                eventually("traffic", lambda switch=switch: switch.metric("messages_egress_total") >= 100)
-                switch.stop(how)
-                switch.start()
+        # Each at its own pace: one's applications may be done before the other's have begun.
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(restart_twice_in_mid_stream, [switch for switch, *_ in fabrics.values()]))
         for check, (switch, *sidecars) in zip(checks, fabrics.values(), strict=True):
             output = check.communicate()[0]
             assert check.returncode == 0 and output.startswith("PASS"), output

@@ -97,7 +97,7 @@ def test_receivers_share_a_destination_and_none_gets_anothers_message(store):
 
     def work(switch):
         taken = []
-        while messages := receive(switch, max=7):
+        while messages := receive(switch, max=7, lease="1h"):
             taken += bodies(messages)
         return taken
 
