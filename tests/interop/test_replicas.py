@@ -15,6 +15,7 @@ from harness import DIRECT, REPOSITORY, eventually, free_port
 from manifests import manifest, on_jetstream, route
 from nats import Cluster, Proxy, nats_server
 from networks import certificate
+from peers import Http, Refused
 
 DESTINATIONS = ["app:out", "app:audit"]
 
@@ -159,6 +160,15 @@ def test_the_stream_stays_short_and_a_straggler_is_carried_along(nats, stream, s
     assert publish(newcomer, "straggler", key="s")["duplicate"]
     assert consume(newcomer) == ["straggler"]
     assert [switch.metric("store_failures_total") for switch in (a, b)] == [0, 0]
+
+
+def test_the_stream_is_cut_even_if_all_its_entries_are_refusals(nats, stream, serve):
+    """They bring no bodies. Each quotes its source, so these come to 40 MB."""
+    api = Http(ready(serve(switch_on(nats.urls, stream, 1) + route())))
+    for _ in range(40):
+        with pytest.raises(Refused, match="NO_ROUTE"):
+            api.ask("POST", "batch/app:" + "x" * 1000, {"messages": [{}] * 1000})
+    eventually("a cut", lambda: nats.api(f"STREAM.INFO.{stream}")["state"]["bytes"] < 30 << 20)
 
 
 def test_a_change_of_store_waits_until_it_strands_nothing(nats, stream, serve):

@@ -57,7 +57,6 @@ impl Follower {
     /// Appends an entry, and reads up to it. So the ledger then has all that any replica had acknowledged.
     pub(super) async fn commit(&mut self, header: Header, ops: &[Op], cargo: Bytes) -> Result<Effects> {
         self.awaited = (header, None);
-        self.ledger.count_ops(ops.len());
         let ops = if ops.is_empty() { Bytes::new() } else { encode(&ops).into() };
         let at = self.journal.write_entry(header, ops, cargo).await?;
         if at <= self.ledger.books.position {
@@ -99,12 +98,12 @@ impl Follower {
         let opened = Envelope::open(at, &payload)?;
         self.journal.remember(at, payload);
         let entry = match opened {
-            Some(Opened { header, ops, cargo }) if header.store == self.store_id() => {
+            Some(opened) if opened.header.store == self.store_id() => {
                 // The parts of a repeat may have been purged, and it changes nothing anyway.
-                let ops =
-                    if self.ledger.is_new(&header) { self.journal.read(&ops).await? } else { Bytes::new() };
+                let is_new = self.ledger.is_new(&opened.header);
+                let ops = if is_new { self.journal.read(&opened.ops).await? } else { Bytes::new() };
                 let ops = if ops.is_empty() { Some(Vec::new()) } else { decode::<Vec<Op>>(&ops) };
-                ops.map(|ops| (header, ops, cargo))
+                ops.map(|ops| (opened, ops))
             }
             // The stream was made anew, and either its writer or we have yet to notice.
             Some(_)
@@ -116,13 +115,15 @@ impl Follower {
             }
             _ => None,
         };
-        let Some((header, ops, cargo)) = entry else {
+        let Some((opened, ops)) = entry else {
             self.strays += 1;
             self.ledger.books.position = at;
             return Ok(());
         };
-        let (effects, (awaited, slot)) = (self.ledger.apply(at, &header, ops, &cargo), &mut self.awaited);
-        if (header.session, header.number) == (awaited.session, awaited.number) && effects.is_some() {
+        let (effects, (awaited, slot)) = (self.ledger.apply(at, &opened, ops), &mut self.awaited);
+        if (opened.header.session, opened.header.number) == (awaited.session, awaited.number)
+            && effects.is_some()
+        {
             *slot = effects;
         }
         Ok(())

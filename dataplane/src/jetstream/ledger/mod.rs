@@ -18,7 +18,7 @@ pub use deliveries::Index;
 pub use space::BOOKKEEPING_BYTES;
 use turnout_wire::{Code, Fault, Outcome, Uuid};
 
-use super::entry::{Extent, Header, Op, Position, SessionId, decode, encode};
+use super::entry::{Extent, Header, Op, Opened, Position, SessionId, decode, encode};
 use crate::{
     engine::{
         dedup::{Dedup, Scope, Seen},
@@ -129,13 +129,8 @@ impl Ledger {
     }
 
     /// `None` if the entry is a repeat, a sign of life, or from a session that has ended.
-    pub fn apply(
-        &mut self,
-        at: Position,
-        header: &Header,
-        ops: Vec<Op>,
-        cargo: &[Extent],
-    ) -> Option<Effects> {
+    pub fn apply(&mut self, at: Position, entry: &Opened, ops: Vec<Op>) -> Option<Effects> {
+        let Opened { header, cargo, .. } = entry;
         self.books.position = at;
         if !self.is_new(header) {
             self.books.sessions.entry(header.session).and_modify(|session| session.last_heard = at);
@@ -152,7 +147,7 @@ impl Ledger {
             now: header.now,
             receivers,
         };
-        self.count_entry(cargo);
+        self.count_entry(entry);
         let applied = ops.into_iter().map(|op| self.obey(header.session, op, cargo)).collect();
         Some(Effects { applied, news: std::mem::take(&mut self.news) })
     }

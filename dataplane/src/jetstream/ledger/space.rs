@@ -6,7 +6,7 @@
 use super::{Applied, Ledger, News};
 use crate::{
     engine::producers::{ANSWERS_KEPT_FOR, MAX_PRODUCER_ANSWERS},
-    jetstream::entry::{Content, Extent, Position, length_of},
+    jetstream::entry::{Content, Extent, Opened, Position, length_of},
     store::{Millis, Seq, Space},
 };
 
@@ -30,13 +30,9 @@ pub struct Outlook {
 }
 
 impl Ledger {
-    pub(super) fn count_entry(&mut self, cargo: &[Extent]) {
-        self.books.written += BOOKKEEPING_BYTES + length_of(cargo);
-    }
-
-    /// One operation may describe a whole batch, so they are counted by their encoded length.
-    pub fn count_ops(&mut self, bytes: usize) {
-        self.books.written += bytes as u64;
+    /// One op may describe a whole batch, and be far longer than its cargo.
+    pub(super) fn count_entry(&mut self, entry: &Opened) {
+        self.books.written += BOOKKEEPING_BYTES + length_of(&entry.ops) + length_of(&entry.cargo);
     }
 
     fn live_bytes(&self) -> u64 {

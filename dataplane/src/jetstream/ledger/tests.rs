@@ -69,7 +69,11 @@ fn header(ledger: &Ledger, session: SessionId, now: Millis) -> Header {
 
 fn apply(ledger: &mut Ledger, header: Header, op: Op) -> Option<Effects> {
     let at = ledger.books.position + 1;
-    ledger.apply(at, &header, vec![op], &[Extent { at, offset: 0, length: 20 }])
+    ledger.apply(
+        at,
+        &Opened { header, ops: Vec::new(), cargo: vec![Extent { at, offset: 0, length: 20 }] },
+        vec![op],
+    )
 }
 
 fn write(ledger: &mut Ledger, session: SessionId, op: Op) -> Applied {
