@@ -32,6 +32,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the switch
+    #[command(override_usage = "turnout serve [-f <PATH>]... [OPTIONS]")]
     Serve(Box<serve::Options>),
     /// Offer a switch's interfaces on loopback, for programs that have no key and no TLS
     Sidecar(Box<sidecar::Options>),

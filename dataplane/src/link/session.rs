@@ -6,7 +6,7 @@ use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesOrder
 use rangemap::RangeSet;
 use tokio::{sync::watch, time::sleep};
 use turnout_client::net::{Connection, FrameReader, FrameWriter, Heartbeat};
-use turnout_model::{Capabilities, Config, Route};
+use turnout_model::{Capabilities, Config};
 use turnout_wire::{
     Address, Code, Delivery, Fault, Settlement, Text,
     link::{Load, MAX_SUBSCRIPTIONS, Peer, Receipts, Reply, Request, Welcome},
@@ -231,10 +231,7 @@ impl<'a> Session<'a> {
             let cause = format!("a connection can have {MAX_SUBSCRIPTIONS} subscriptions");
             return Err(Fault::new(Code::BadRequest, cause));
         }
-        // With credentials, a misspelt address has been refused above.
-        let is_destination =
-            |route: &Arc<Route>| route.spec.destinations.iter().any(|to| to.0 == destination);
-        if self.switch.mode == Mode::Development && !self.switch.config().routes().any(is_destination) {
+        if self.looks_misspelt(&destination) {
             tracing::warn!(address = destination.as_str(), "a receiver waits where no Route delivers");
         }
         let subscription = self.switch.engine.subscribe(Subscribe {
@@ -246,6 +243,15 @@ impl<'a> Session<'a> {
         });
         self.feeds.add(id, destination, subscription);
         Ok(())
+    }
+
+    /// With credentials, such an address is refused instead. A sidecar knows no Routes.
+    fn looks_misspelt(&self, destination: &Address) -> bool {
+        let config = self.switch.config();
+        let mut known = config.routes().flat_map(|route| &route.spec.destinations).peekable();
+        self.switch.mode == Mode::Development
+            && known.peek().is_some()
+            && known.all(|to| to.0 != *destination)
     }
 
     fn deliver(&mut self, subscription: u32, deliveries: Vec<Delivery>) -> Result<(), End> {

@@ -116,6 +116,8 @@ async fn each_refusal_to_start_names_its_cause() {
             .contains(&format!("cannot listen on {taken} (--http-port): Address already in use"))
     );
 
+    assert!(malformed.complains("serve manifests.yaml").await.contains("-f <PATH>"));
+
     let running = Server::start(&orders()).await;
     assert!(running.refusal().await.contains("another turnout process"));
     assert_eq!(running.status_page("/readyz").await, "ok\n");

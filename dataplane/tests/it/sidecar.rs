@@ -203,3 +203,11 @@ async fn it_will_not_start_off_loopback_or_on_a_bad_address() {
         assert!(sidecar_of(&switch, &[flag]).refusal().await.contains(cause), "{flag}");
     }
 }
+
+#[tokio::test]
+async fn a_sidecar_takes_no_receiver_for_a_misspelt_one() {
+    let switch = switch(&manifests()).await;
+    let sidecar = sidecar(&switch, &[]).await;
+    sidecar.says(&format!("recv app:shop/orders --wait 1ms --server {}", sidecar.address("link"))).await;
+    assert!(!sidecar.log().contains("no Route delivers"));
+}
