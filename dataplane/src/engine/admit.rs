@@ -26,6 +26,8 @@ pub(super) struct Door<'a> {
     pub publish: &'a Publish,
     pub ways: &'a [Way],
     salt: u64,
+    /// Asked once, since it takes a lock.
+    has_listeners: bool,
     /// About how much the message will take in a run.
     pub bytes: usize,
     /// The same with the messages after it.
@@ -46,9 +48,10 @@ impl Core {
             messages.iter().map(|message| Self::stored_size(&publish.source, message)).sum();
         let (mut outcomes, mut verdicts) =
             (Vec::with_capacity(messages.len()), Vec::with_capacity(ways.len()));
+        let has_listeners = self.desk.has_listeners();
         for message in &mut messages {
             let bytes = Self::stored_size(&publish.source, message);
-            let door = Door { publish: &publish, ways: &ways, salt, bytes, expected_bytes };
+            let door = Door { publish: &publish, ways: &ways, salt, has_listeners, bytes, expected_bytes };
             let outcome = match refusal_behind(outcomes.last(), publish.mailbox.is_some()) {
                 Some(fault) => Outcome::Refused(fault),
                 None => self.admit(&door, message, &mut verdicts)?,
@@ -105,7 +108,10 @@ impl Core {
         }
         let id = message.id.unwrap_or(self.stamp.id(seq, now));
         let ways = || door.ways.iter().map(|way| (&way.target.route.name, &way.target.destination));
-        self.desk.announce(|ts| Event::ingress(id, &publish.source, &message.sender, ways(), verdicts, ts));
+        if door.has_listeners {
+            self.desk
+                .announce(|ts| Event::ingress(id, &publish.source, &message.sender, ways(), verdicts, ts));
+        }
         Ok(accepted(id, ways(), verdicts))
     }
 

@@ -16,6 +16,8 @@ use rusqlite::{
     ffi::{self, SQLITE_OK, sqlite3_file, sqlite3_io_methods},
 };
 
+use super::log::{FRAME_HEADER_BYTES, ends_commit};
+
 /// The most that SQLite's own write method is made for.
 const BLOCK_BYTES: usize = 64 * 1024;
 
@@ -60,12 +62,54 @@ impl Block {
     }
 }
 
+/// SQLite writes a frame's page, and then the header that lies before it. This puts them in the file's order.
+#[derive(Default)]
+struct Frames {
+    block: Block,
+    /// The last write, which may be a page.
+    page: Vec<u8>,
+    page_at: i64,
+}
+
+impl Frames {
+    fn add(
+        &mut self,
+        bytes: &[u8],
+        at: i64,
+        mut write: impl FnMut(&[u8], i64) -> c_int,
+    ) -> Result<(), c_int> {
+        if bytes.len() != FRAME_HEADER_BYTES || at + FRAME_HEADER_BYTES as i64 != self.page_at {
+            self.pass_page(write)?;
+            self.page_at = at;
+            self.page.extend_from_slice(bytes);
+            return Ok(());
+        }
+        // The header that ends a commit still goes last, so a process that dies cannot leave it over a stale page.
+        let is_last = ends_commit(bytes);
+        self.block.add(if is_last { &[0; FRAME_HEADER_BYTES] } else { bytes }, at, &mut write)?;
+        self.pass_page(&mut write)?;
+        if is_last { self.block.add(bytes, at, write) } else { Ok(()) }
+    }
+
+    fn pass_page(&mut self, write: impl FnMut(&[u8], i64) -> c_int) -> Result<(), c_int> {
+        let passed =
+            if self.page.is_empty() { Ok(()) } else { self.block.add(&self.page, self.page_at, write) };
+        self.page.clear();
+        passed
+    }
+
+    fn flush(&mut self, mut write: impl FnMut(&[u8], i64) -> c_int) -> Result<(), c_int> {
+        self.pass_page(&mut write)?;
+        self.block.flush(write)
+    }
+}
+
 /// The log's file object points at `ours`, and so at all of this, until the file is closed.
 #[repr(C)]
 struct Gatherer {
     ours: sqlite3_io_methods,
     real: &'static sqlite3_io_methods,
-    block: Block,
+    frames: Frames,
 }
 
 /// Call it once, when the connection has opened its log.
@@ -86,7 +130,7 @@ pub(super) fn install(db: &Connection) {
             xClose: Some(close),
             ..*real
         };
-        (*log).pMethods = Box::into_raw(Box::new(Gatherer { ours, real, block: Block::default() })).cast();
+        (*log).pMethods = Box::into_raw(Box::new(Gatherer { ours, real, frames: Frames::default() })).cast();
     }
 }
 
@@ -95,10 +139,10 @@ pub(super) fn install(db: &Connection) {
 
 unsafe fn parts<'a>(
     file: *mut sqlite3_file,
-) -> (&'a mut Block, &'static sqlite3_io_methods, impl FnMut(&[u8], i64) -> c_int) {
-    let Gatherer { block, real, .. } = unsafe { &mut *(*file).pMethods.cast_mut().cast() };
+) -> (&'a mut Frames, &'static sqlite3_io_methods, impl FnMut(&[u8], i64) -> c_int) {
+    let Gatherer { frames, real, .. } = unsafe { &mut *(*file).pMethods.cast_mut().cast() };
     let write = real.xWrite.expect("a file can be written");
-    (block, real, move |bytes: &[u8], at| unsafe {
+    (frames, real, move |bytes: &[u8], at| unsafe {
         write(file, bytes.as_ptr().cast(), bytes.len() as c_int, at)
     })
 }
@@ -107,14 +151,14 @@ unsafe fn after_flush(
     file: *mut sqlite3_file,
     call: impl FnOnce(&sqlite3_io_methods) -> Option<c_int>,
 ) -> c_int {
-    let (block, real, write) = unsafe { parts(file) };
-    block.flush(write).err().or_else(|| call(real)).unwrap_or(ffi::SQLITE_MISUSE)
+    let (frames, real, write) = unsafe { parts(file) };
+    frames.flush(write).err().or_else(|| call(real)).unwrap_or(ffi::SQLITE_MISUSE)
 }
 
 unsafe extern "C" fn write(file: *mut sqlite3_file, data: *const c_void, length: c_int, at: i64) -> c_int {
-    let ((block, _, write), bytes) =
+    let ((frames, _, write), bytes) =
         unsafe { (parts(file), slice::from_raw_parts(data.cast(), length as usize)) };
-    block.add(bytes, at, write).err().unwrap_or(SQLITE_OK)
+    frames.add(bytes, at, write).err().unwrap_or(SQLITE_OK)
 }
 
 unsafe extern "C" fn read(file: *mut sqlite3_file, data: *mut c_void, length: c_int, at: i64) -> c_int {
@@ -153,7 +197,7 @@ mod tests {
 
         #[test]
         fn the_file_ends_up_as_written_and_no_write_crosses_a_block(
-            writes in vec((option::weighted(0.3, 0..200_000_usize), 1..70_000_usize, any::<u8>()), 1..12),
+            writes in vec((option::weighted(0.3, 0..200_000_usize), 1..70_000_usize, 1..=255_u8, option::of(0..2_u8)), 1..12),
         ) {
             let (mut expected, mut file) = (vec![0; 1 << 21], vec![0; 1 << 21]);
             let mut write = |bytes: &[u8], at: i64| {
@@ -161,22 +205,40 @@ mod tests {
                 file[at as usize..][..bytes.len()].copy_from_slice(bytes);
                 SQLITE_OK
             };
-            let (mut block, mut end) = (Block::default(), 0);
-            for (jump, length, filler) in writes {
-                let at = jump.unwrap_or(end);
+            let (mut frames, mut end) = (Frames::default(), 0);
+            for (jump, length, filler, header) in writes {
+                let at = jump.unwrap_or(end) + header.map_or(0, |_| FRAME_HEADER_BYTES);
                 end = at + length;
-                expected[at..end].fill(filler);
-                block.add(&expected[at..end], at as i64, &mut write).unwrap();
+                let header = header.map(|filler| (at - FRAME_HEADER_BYTES..at, filler));
+                for (place, filler) in [(at..end, filler)].into_iter().chain(header) {
+                    expected[place.clone()].fill(filler);
+                    frames.add(&expected[place.clone()], place.start as i64, &mut write).unwrap();
+                }
             }
-            block.flush(&mut write).unwrap();
+            frames.flush(&mut write).unwrap();
             prop_assert!(file == expected);
         }
     }
 
     #[test]
+    fn the_header_that_ends_a_commit_is_written_after_all_its_pages() {
+        let (mut frames, mut writes) = (Frames::default(), Vec::new());
+        let mut write = |bytes: &[u8], at| {
+            writes.push((at, bytes.to_vec()));
+            SQLITE_OK
+        };
+        let (page, plain, last) = ([7; 100], [0; FRAME_HEADER_BYTES], [1; FRAME_HEADER_BYTES]);
+        for (bytes, at) in [(&page[..], 24), (&plain, 0), (&page, 148), (&last, 124)] {
+            frames.add(bytes, at, &mut write).unwrap();
+        }
+        frames.flush(&mut write).unwrap();
+        assert_eq!(writes, [(0, [&plain[..], &page, &plain, &page].concat()), (124, last.into())]);
+    }
+
+    #[test]
     fn a_write_that_fails_late_still_fails() {
-        let (mut block, full) = (Block::default(), |_: &[u8], _| ffi::SQLITE_FULL);
-        assert_eq!(block.add(b"frame", 0, full), Ok(()));
-        assert_eq!(block.flush(full), Err(ffi::SQLITE_FULL));
+        let (mut frames, full) = (Frames::default(), |_: &[u8], _| ffi::SQLITE_FULL);
+        assert_eq!(frames.add(b"frame", 0, full), Ok(()));
+        assert_eq!(frames.flush(full), Err(ffi::SQLITE_FULL));
     }
 }

@@ -3,7 +3,12 @@
 use std::{fs::File, io, os::unix::fs::FileExt, path::Path};
 
 const HEADER_BYTES: usize = 32;
-const FRAME_HEADER_BYTES: usize = 24;
+pub(super) const FRAME_HEADER_BYTES: usize = 24;
+
+/// Only such a frame's header gives the size of the database.
+pub(super) fn ends_commit(frame_header: &[u8]) -> bool {
+    frame_header[4..8] != [0; 4]
+}
 
 /// The frames that say they end a commit, counted from 1, whether or not their checksums hold.
 pub(super) struct Commits(Vec<u64>);
@@ -23,7 +28,7 @@ impl Commits {
             }
             log.read_exact_at(&mut frame, HEADER_BYTES as u64 + index * frame_bytes)?;
             // A frame with other salts is left over from an earlier round of the log.
-            if frame[8..16] == header[16..24] && frame[4..8] != [0; 4] {
+            if frame[8..16] == header[16..24] && ends_commit(&frame) {
                 commits.push(index + 1);
             }
         }

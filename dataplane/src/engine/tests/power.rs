@@ -232,3 +232,14 @@ fn without_the_fsync_before_each_acknowledgement_the_same_cuts_lose_messages() {
     let (_, broken_promises) = survive(0, "PRAGMA wal_autocheckpoint = 40; PRAGMA synchronous = NORMAL");
     assert!(broken_promises.iter().any(|promise| promise.contains("never reached")), "{broken_promises:?}");
 }
+
+#[test]
+fn a_commit_reaches_the_disk_in_few_writes() {
+    let dir = TempDir::new().unwrap();
+    let disk = Disk::under(dir.path());
+    let mut store = DataDir::lock(dir.path()).unwrap().open().unwrap();
+    store.set_state("large", Some(&[1; 1 << 20])).unwrap();
+    // SQLite itself makes two for each of its 64 pages.
+    disk.fail_after(24, Failure::PowerCut);
+    store.commit().unwrap();
+}
