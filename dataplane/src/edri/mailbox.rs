@@ -1,6 +1,6 @@
 //! Handing a router what waits for it, and settling what it has taken.
 
-use std::{collections::VecDeque, ops::Range, sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::BufMut;
 use futures_util::StreamExt;
@@ -11,7 +11,7 @@ use turnout_wire::{Bytes, Credit, Delivery, Settlement, Text, Uuid, frame::Frame
 
 use super::{DELIVERY_ID_BYTES, hub::Seat, registry::Router};
 use crate::{
-    engine::{Selector, Subscribe, Subscription},
+    engine::{Selector, Settler, Subscribe, Subscription},
     memory::Output,
     switch::Switch,
 };
@@ -39,7 +39,7 @@ pub struct Mailbox {
     /// Peers' DEMANDS from the registry, which go ahead of deliveries.
     demands: VecDeque<Bytes>,
     written: VecDeque<Written>,
-    taken: Vec<Range<u64>>,
+    settler: Settler,
     freed: Credit,
 }
 
@@ -54,7 +54,8 @@ impl Mailbox {
             subscription: Err(Instant::now()),
             demands: demands.into(),
             written: VecDeque::new(),
-            taken: Vec::new(),
+            // Not the SwitchSecret's name, under which its token could settle these over HTTP.
+            settler: Settler::new(&seat.hub.switch.engine, seat.router.mailbox.clone().into()),
             freed: Credit::default(),
         };
         mailbox.subscribe();
@@ -67,16 +68,11 @@ impl Mailbox {
         let max_body = self.switch.config().settings.max_message.saturating_sub(id_bytes);
         self.subscription = Ok(self.switch.engine.subscribe(Subscribe {
             selector: Selector::Destination(self.router.mailbox.clone()),
-            owner: self.owner(),
+            owner: self.settler.owner(),
             lease: None,
             capabilities: Capabilities { max_payload: Some(max_body), attachments: false },
             credit: WINDOW,
         }));
-    }
-
-    /// Not the SwitchSecret's name, under which its token could settle these over HTTP.
-    fn owner(&self) -> Text {
-        self.router.mailbox.clone().into()
     }
 
     /// `whole` says that these are all the DEMANDS that the router needs.
@@ -99,7 +95,7 @@ impl Mailbox {
                     Some(deliveries) => return deliveries,
                     None => {
                         // The store was reopened, and the leases are void.
-                        (self.written, self.taken, self.freed) = Default::default();
+                        (self.written, self.freed) = Default::default();
                         self.router.pace().silent_since = None;
                         self.subscription = Err(Instant::now() + PAUSE_WHILE_THE_STORE_IS_DOWN);
                     }
@@ -161,19 +157,16 @@ impl Mailbox {
     }
 
     fn take(&mut self, Written { receipt, bytes, .. }: Written) {
-        match self.taken.last_mut() {
-            Some(receipts) if receipts.end == receipt => receipts.end += 1,
-            _ => self.taken.push(receipt..receipt + 1),
-        }
+        self.settler.settle(receipt, Settlement::Delivered);
         self.freed.messages += 1;
         self.freed.bytes += bytes as u64;
     }
 
     /// Tells the engine what the router has taken, and asks for as much again.
     pub fn settle(&mut self) {
-        let (Ok(subscription), false) = (&self.subscription, self.taken.is_empty()) else { return };
-        let (freed, owner) = (std::mem::take(&mut self.freed), self.owner());
-        self.switch.engine.settle(owner, std::mem::take(&mut self.taken), Settlement::Delivered);
+        let (Ok(subscription), 1..) = (&self.subscription, self.freed.messages) else { return };
+        let freed = std::mem::take(&mut self.freed);
+        self.settler.flush();
         subscription.grant(freed);
         let mut pace = self.router.pace();
         pace.taken += u64::from(freed.messages);

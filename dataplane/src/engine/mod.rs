@@ -34,6 +34,7 @@ pub mod producers;
 mod report;
 pub mod room;
 mod settle;
+mod settler;
 mod sink;
 #[cfg(test)]
 mod tests;
@@ -47,6 +48,7 @@ pub use command::{Admin, Change, Command, ConsumerId, Producer, Publish, Selecto
 pub use events::Event;
 pub use handle::{Engine, Subscription};
 pub use report::{Cursor, Entry, Filter, LaneReport, Page, Replayed, RouteCounts, Snapshot, State, Trace};
+pub use settler::Settler;
 pub use sink::Sink;
 pub use worker::Worker;
 

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{HashSet, VecDeque},
-    ops::Range,
     time::Duration,
 };
 
@@ -14,11 +13,11 @@ use mqtt_proto::{
 };
 use tokio::time::Instant;
 use turnout_model::{Capabilities, MqttVersion};
-use turnout_wire::{Credit, Delivery, Settlement, Text, Uuid};
+use turnout_wire::{Credit, Delivery, Settlement, Uuid};
 
 use super::{broker::Broker, codec::reason, subscriptions::FIRST_PID, translate};
 use crate::{
-    engine::{Selector, Subscribe, Subscription},
+    engine::{Selector, Settler, Subscribe, Subscription},
     memory::time_to_send,
     switch::Switch,
     transports::lease_owner,
@@ -41,7 +40,7 @@ struct Parcel {
 
 pub struct Outbox {
     switch: Switch,
-    owner: Text,
+    settler: Settler,
     version: MqttVersion,
     max_packet: usize,
     subscription: Subscription,
@@ -49,8 +48,7 @@ pub struct Outbox {
     in_flight: VecDeque<Parcel>,
     last_pid: u16,
     last_progress: Instant,
-    /// What has been settled since the last [`Self::flush`].
-    delivered: Vec<Range<u64>>,
+    /// By what has been settled since the last [`Self::flush`].
     freed: Credit,
 }
 
@@ -67,14 +65,13 @@ impl Outbox {
                 credit: Credit { messages: window.into(), bytes: WINDOW_BYTES },
             }),
             switch: switch.clone(),
-            owner,
+            settler: Settler::new(&switch.engine, owner),
             version: broker.version,
             max_packet: limits.max_packet_size.map_or(usize::MAX, |limit| limit as usize),
             waiting: VecDeque::new(),
             in_flight: VecDeque::new(),
             last_pid: 0,
             last_progress: Instant::now(),
-            delivered: Vec::new(),
             freed: Credit::default(),
         }
     }
@@ -151,20 +148,12 @@ impl Outbox {
 
     fn settle(&mut self, receipt: u64, bytes: usize, settlement: Settlement) {
         self.freed = Credit { messages: self.freed.messages + 1, bytes: self.freed.bytes + bytes as u64 };
-        let receipts = receipt..receipt + 1;
-        match (settlement, self.delivered.last_mut()) {
-            (Settlement::Delivered, Some(last)) if last.end == receipt => last.end += 1,
-            (Settlement::Delivered, _) => self.delivered.push(receipts),
-            (other, _) => self.switch.engine.settle(self.owner.clone(), vec![receipts], other),
-        }
+        self.settler.settle(receipt, settlement);
     }
 
     /// Tells the engine of many PUBACKs at once.
     pub fn flush(&mut self) {
-        if !self.delivered.is_empty() {
-            let receipts = std::mem::take(&mut self.delivered);
-            self.switch.engine.settle(self.owner.clone(), receipts, Settlement::Delivered);
-        }
+        self.settler.flush();
         if self.freed.messages > 0 {
             self.subscription.grant(std::mem::take(&mut self.freed));
         }

@@ -1,6 +1,12 @@
 //! The sending side of a session: deliveries from the queue, frames to the socket, and their results.
 
-use std::{collections::VecDeque, future::pending, io, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    future::pending,
+    io::{self, IoSlice},
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::Buf;
 use futures_util::StreamExt;
@@ -11,18 +17,19 @@ use tokio::{
 };
 use turnout_model::Capabilities;
 use turnout_wire::{
-    Bytes, Credit, Delivery, Settlement, Text,
+    Bytes, Credit, Delivery, Settlement,
     plugin::{DeliveryResult, Frame},
 };
 
 use super::{Host, translate, unanswered::Unanswered};
 use crate::{
-    engine::{Selector, Subscribe, Subscription},
+    engine::{Selector, Settler, Subscribe, Subscription},
     transports::lease_owner,
 };
 
 /// Of messages not yet written. The last may overdraw it.
 const UNWRITTEN_BYTES: u64 = 1 << 20;
+const FRAMES_PER_WRITE: usize = 256;
 const PAUSE_BEFORE_RESUBSCRIBING: Duration = Duration::from_secs(1);
 
 pub(super) enum Progress {
@@ -34,7 +41,7 @@ pub(super) enum Progress {
 
 pub(super) struct Outbox {
     host: Arc<Host>,
-    owner: Text,
+    settler: Settler,
     capabilities: Capabilities,
     socket: OwnedWriteHalf,
     unwritten: VecDeque<Bytes>,
@@ -47,7 +54,7 @@ pub(super) struct Outbox {
 impl Outbox {
     pub fn new(host: Arc<Host>, socket: OwnedWriteHalf, capabilities: Capabilities) -> Self {
         Self {
-            owner: lease_owner(&host.plugin.name),
+            settler: Settler::new(&host.switch.engine, lease_owner(&host.plugin.name)),
             unanswered: Unanswered::new(host.spec.timeout.0),
             unwritten: VecDeque::new(),
             subscription: None,
@@ -79,16 +86,16 @@ impl Outbox {
         self.credit_due = Credit { messages, bytes: UNWRITTEN_BYTES };
         self.subscription = Some(self.host.switch.engine.subscribe(Subscribe {
             selector: Selector::Protocol(self.host.plugin.name.clone()),
-            owner: self.owner.clone(),
+            owner: self.settler.owner(),
             lease: None,
             capabilities: self.capabilities,
             credit: Credit::default(),
         }));
-        self.grant();
     }
 
     /// What has been sent can still be answered.
     pub async fn take_no_more(&mut self) {
+        self.settler.flush();
         if let Some(subscription) = self.subscription.take() {
             for unsent in subscription.finish().await {
                 self.settle(unsent.receipt, Settlement::Released);
@@ -100,8 +107,11 @@ impl Outbox {
     pub async fn progress(&mut self, is_reading: bool) -> Progress {
         let Self { socket, unwritten, subscription, .. } = self;
         let write = async {
-            let Some(frame) = unwritten.front() else { return pending().await };
-            socket.write(frame).await
+            if unwritten.is_empty() {
+                return pending().await;
+            }
+            let frames = unwritten.iter().take(FRAMES_PER_WRITE).map(|frame| IoSlice::new(frame));
+            socket.write_vectored(&Vec::from_iter(frames)).await
         };
         let deliveries = async {
             let Some(subscription) = subscription else { return pending().await };
@@ -119,11 +129,11 @@ impl Outbox {
     pub async fn advance(&mut self, progress: Progress) -> io::Result<()> {
         match progress {
             Progress::Wrote(written) => {
-                let written = written?;
-                self.unwritten.pop_front_if(|frame| {
-                    frame.advance(written);
-                    frame.is_empty()
-                });
+                let mut written = written?;
+                while let Some(frame) = self.unwritten.pop_front_if(|frame| frame.len() <= written) {
+                    written -= frame.len();
+                }
+                self.unwritten.iter_mut().take(1).for_each(|frame| frame.advance(written));
             }
             Progress::Deliveries(deliveries) => {
                 deliveries.into_iter().for_each(|delivery| self.send(delivery))
@@ -138,7 +148,6 @@ impl Outbox {
                 self.take_deliveries();
             }
         }
-        self.grant();
         Ok(())
     }
 
@@ -159,7 +168,6 @@ impl Outbox {
             Some(receipt) => self.settle(receipt, translate::settlement(result)),
             None => self.host.plugin.count(|counts| &mut counts.stray_results),
         }
-        self.grant();
     }
 
     pub fn reading_resumed(&mut self) {
@@ -182,12 +190,13 @@ impl Outbox {
     }
 
     fn settle(&mut self, receipt: u64, settlement: Settlement) {
-        let receipts = std::iter::once(receipt..receipt + 1).collect();
-        self.host.switch.engine.settle(self.owner.clone(), receipts, settlement);
+        self.settler.settle(receipt, settlement);
         self.credit_due.messages += 1;
     }
 
-    fn grant(&mut self) {
+    /// Tells the engine what has been delivered, and asks for more.
+    pub fn report(&mut self) {
+        self.settler.flush();
         if let Some(subscription) = &self.subscription
             && self.is_written()
             && self.credit_due != Credit::default()

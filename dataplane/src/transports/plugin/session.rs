@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, io, net::Shutdown, ops::ControlFlow, os::fd::AsFd, sync::Arc, time::Duration};
 
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use tokio::{
     io::AsyncWriteExt,
     net::{UnixStream, unix::OwnedWriteHalf},
@@ -145,6 +145,7 @@ impl Session {
             if let ControlFlow::Break(end) = self.step().await {
                 break end;
             }
+            self.outbox.report();
         };
         // From here a write fails for the plugin, rather than seem to succeed and never be read.
         let _: io::Result<()> = socket.shutdown(Shutdown::Both);
@@ -174,11 +175,7 @@ impl Session {
             Phase::AwaitingResults(deadline) | Phase::AwaitingGoodbye(deadline) => Some(deadline),
         };
         tokio::select! {
-            arrival = self.frames.next(), if is_reading => match arrival {
-                Some(Ok(arrival)) => self.hear(arrival),
-                Some(Err(error)) => return ControlFlow::Break(self.unreadable(&error)),
-                None => return ControlFlow::Break(End::Closed),
-            },
+            arrival = self.frames.next(), if is_reading => return self.hear_all(arrival),
             room = host.inbox.room(self.held.as_ref().map_or(0, |held| held.bytes)), if !is_reading => {
                 host.inbox.put(self.held.take().expect("it is why we are not reading"), room);
                 self.last_heard = Instant::now();
@@ -216,6 +213,20 @@ impl Session {
             Some(0) => self.outbox.take_deliveries(),
             Some(1..MAX_SESSIONS) => self.outbox.take_no_more().await,
             _ => return ControlFlow::Break(End::Dismissed),
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// With those that have come with it. Tokio's budget for a task ends a long row of them.
+    fn hear_all(&mut self, first: Option<Result<Arrival, ReadError>>) -> ControlFlow<End> {
+        let mut next = Some(first);
+        while let Some(arrival) = next {
+            match arrival {
+                Some(Ok(arrival)) => self.hear(arrival),
+                Some(Err(error)) => return ControlFlow::Break(self.unreadable(&error)),
+                None => return ControlFlow::Break(End::Closed),
+            }
+            next = self.held.is_none().then(|| self.frames.next().now_or_never()).flatten();
         }
         ControlFlow::Continue(())
     }
@@ -271,6 +282,7 @@ impl Session {
             }
             let Some(Ok(arrival)) = self.frames.next().await else { return };
             self.hear(arrival);
+            self.outbox.report();
         }
     }
 }

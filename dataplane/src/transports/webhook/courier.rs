@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -9,20 +10,20 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use reqwest::{Response, header::RETRY_AFTER};
 use tokio::{
     sync::watch,
-    task::JoinSet,
+    task::{JoinSet, yield_now},
     time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 use turnout_model::Capabilities;
-use turnout_wire::{Address, Credit, Delivery, Settlement, Text};
+use turnout_wire::{Address, Credit, Delivery, Settlement};
 
 use super::{endpoint::Endpoint, poster::Poster, request, response};
 use crate::{
-    engine::{Selector, Subscribe},
+    engine::{Selector, Settler, Subscribe},
     switch::Switch,
     transports::{lease_owner, presence::Backoff},
 };
@@ -80,7 +81,8 @@ pub async fn run(switch: Switch, endpoint: Endpoint, mut presence: Presence, sto
     };
     let owner = lease_owner(presence.destination.protocol());
     let mut courier = Courier {
-        sender: Arc::new(Sender { switch: switch.clone(), poster, owner }),
+        sender: Arc::new(Sender { switch: switch.clone(), poster }),
+        settler: Settler::new(&switch.engine, owner),
         presence,
         backoff: Backoff::default(),
         requests: JoinSet::new(),
@@ -92,29 +94,44 @@ pub async fn run(switch: Switch, endpoint: Endpoint, mut presence: Presence, sto
             break;
         }
     }
-    drop(courier.presence);
+    let Courier { presence, mut requests, mut settler, .. } = courier;
+    drop(presence);
+    let last_answers = async {
+        while let Some(Ok(Attempt { receipt, result, .. })) = requests.join_next().await {
+            settler.settle(receipt, result.unwrap_or(Settlement::Released));
+            settler.flush();
+        }
+    };
     tokio::select! {
-        _ = courier.requests.join_all() => {}
+        () = last_answers => {}
         () = async { switch.stopping.cancelled().await; sleep(LAST_ANSWERS).await } => {}
     }
 }
 
+struct Attempt {
+    receipt: u64,
+    bytes: u64,
+    /// The error is why the destination is absent.
+    result: Result<Settlement, String>,
+}
+
 struct Courier {
     sender: Arc<Sender>,
+    settler: Settler,
     presence: Presence,
     backoff: Backoff,
-    /// Each settles its own delivery, and gives the body's size and whether it reached the destination.
-    requests: JoinSet<(u64, Result<(), String>)>,
+    requests: JoinSet<Attempt>,
     bytes_in_flight: u64,
 }
 
 impl Courier {
     /// Returns on `stop`, when the destination proves absent, or when the store is reopened.
     async fn deliver(&mut self, stop: &CancellationToken) {
-        let Sender { switch, poster, owner } = &*self.sender;
+        let sender = self.sender.clone();
+        let Sender { switch, poster } = &*sender;
         let mut subscription = switch.engine.subscribe(Subscribe {
             selector: Selector::Destination(self.presence.destination.clone()),
-            owner: owner.clone(),
+            owner: self.settler.owner(),
             lease: None,
             capabilities: Capabilities { attachments: false, ..Capabilities::default() },
             credit: Credit {
@@ -126,15 +143,15 @@ impl Courier {
             tokio::select! {
                 biased;
                 () = stop.cancelled() => break,
-                Some(Ok((bytes, reached))) = self.requests.join_next() => {
-                    self.bytes_in_flight -= bytes;
-                    if let Err(cause) = reached {
-                        self.presence.lost(cause);
-                        break;
+                Some(Ok(first)) = self.requests.join_next() => {
+                    // Answers that have come with it are read first, so that the engine wakes once for all.
+                    yield_now().await;
+                    match self.settle_finished(first) {
+                        Ok(freed) => subscription.grant(freed),
+                        Err(cause) => break self.presence.lost(cause),
                     }
                     self.presence.found();
                     self.backoff = Backoff::default();
-                    subscription.grant(Credit { messages: 1, bytes });
                 }
                 deliveries = subscription.next() => {
                     let Some(deliveries) = deliveries else { break };
@@ -144,7 +161,7 @@ impl Courier {
                         let charge = switch.engine.unsent.charge(delivery.message.size());
                         self.requests.spawn(async move {
                             let _unsent = charge;
-                            (bytes, sender.send(delivery).await)
+                            Attempt { receipt: delivery.receipt, bytes, result: sender.send(delivery).await }
                         });
                     }
                 }
@@ -152,20 +169,39 @@ impl Courier {
         }
         // Dropping it instead would also give back the deliveries whose requests are under way.
         for unsent in subscription.finish().await {
-            self.sender.settle(&unsent, Settlement::Released);
+            self.settler.settle(unsent.receipt, Settlement::Released);
         }
+    }
+
+    /// Gives the credit that is free again, or why the destination is absent.
+    fn settle_finished(&mut self, first: Attempt) -> Result<Credit, String> {
+        let (mut freed, mut absence) = (Credit::default(), None);
+        let others = std::iter::from_fn(|| self.requests.try_join_next()?.ok());
+        for Attempt { receipt, bytes, result } in [first].into_iter().chain(others) {
+            freed = Credit { messages: freed.messages + 1, bytes: freed.bytes + bytes };
+            let settlement = result.map_err(|cause| absence = Some(cause));
+            self.settler.settle(receipt, settlement.unwrap_or(Settlement::Released));
+        }
+        self.settler.flush();
+        self.bytes_in_flight -= freed.bytes;
+        absence.map_or(Ok(freed), Err)
     }
 
     /// Looks for the destination with bare connections, which spend no attempt and no budget.
     async fn await_return(&mut self) {
         loop {
-            sleep(self.backoff.next_wait()).await;
-            if self.sender.poster.listens().await {
-                break;
+            let (wait, sender) = (self.backoff.next_wait(), self.sender.clone());
+            let mut looking = pin!(sleep(wait).then(|()| sender.poster.listens()));
+            let listens = loop {
+                tokio::select! {
+                    biased;
+                    Some(Ok(late)) = self.requests.join_next() => drop(self.settle_finished(late)),
+                    listens = &mut looking => break listens,
+                }
+            };
+            if listens {
+                return;
             }
-        }
-        while let Some(Ok((bytes, _))) = self.requests.try_join_next() {
-            self.bytes_in_flight -= bytes;
         }
     }
 }
@@ -173,52 +209,40 @@ impl Courier {
 struct Sender {
     switch: Switch,
     poster: Poster,
-    owner: Text,
 }
 
 impl Sender {
-    fn settle(&self, delivery: &Delivery, settlement: Settlement) {
-        let receipts = std::iter::once(delivery.receipt..delivery.receipt + 1).collect();
-        self.switch.engine.settle(self.owner.clone(), receipts, settlement);
-    }
-
-    /// Settles the delivery. The error is why the destination is absent.
-    async fn send(&self, delivery: Delivery) -> Result<(), String> {
+    async fn send(&self, delivery: Delivery) -> Result<Settlement, String> {
         let Poster { client, url, signer, redactor, timeout: limit, .. } = &self.poster;
         let now = jiff::Timestamp::now().as_second();
         let headers = match request::headers(&delivery, &self.switch.config(), signer, now) {
             Ok(headers) => headers,
-            Err(detail) => {
-                self.settle(&delivery, Settlement::Rejected { detail });
-                return Ok(());
-            }
+            Err(detail) => return Ok(Settlement::Rejected { detail }),
         };
-        match client.post(url.clone()).headers(headers).body(delivery.message.body.clone()).send().await {
+        match client.post(url.clone()).headers(headers).body(delivery.message.body).send().await {
             Ok(response) if response.status().is_success() => {
-                self.settle(&delivery, Settlement::Delivered);
                 start_of_body(response).await;
+                Ok(Settlement::Delivered)
             }
             Ok(response) => {
                 let (status, retry_after) = (response.status(), response.headers().get(RETRY_AFTER).cloned());
                 let retry_after = retry_after.as_ref().and_then(|value| value.to_str().ok());
                 let text = redactor.clean(&String::from_utf8_lossy(&start_of_body(response).await));
-                self.settle(&delivery, response::refusal(status, retry_after, &text, SystemTime::now()));
+                Ok(response::refusal(status, retry_after, &text, SystemTime::now()))
             }
             Err(error) => {
                 let (is_absent, timed_out) = (error.is_connect(), error.is_timeout());
                 let cause = redactor.clean(&anyhow::Error::new(error.without_url()).root_cause().to_string());
                 if is_absent {
-                    self.settle(&delivery, Settlement::Released);
                     return Err(cause);
                 }
                 let detail = match timed_out {
                     true => format!("no answer within {}", humantime::format_duration(*limit)),
                     false => format!("no answer: {cause}"),
                 };
-                self.settle(&delivery, Settlement::Failed { detail, after: Duration::ZERO });
+                Ok(Settlement::Failed { detail, after: Duration::ZERO })
             }
         }
-        Ok(())
     }
 }
 
