@@ -6,12 +6,16 @@ import json
 import os
 import socket
 import subprocess
+import tempfile
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from harness import PATIENCE, REPOSITORY, eventually, free_port
+
+TRIES_TO_FORM, SECONDS_TO_FORM = 5, 12
 
 
 @functools.cache
@@ -122,12 +126,28 @@ class Cluster:
     """Three servers. If `proxied`, they reach each other only through proxies."""
 
     def __init__(self, directory: Path, proxied: bool = False):
-        self.servers = [Server(directory, f"nats-{letter}", proxied) for letter in "abc"]
-        for server in self.servers:
-            server.start(self.servers)
-            # Started at the same instant, they now and then never form a cluster.
-            eventually("a server to start", server.has_started)
-        self.urls = [f"nats://127.0.0.1:{server.port}" for server in self.servers]
+        # Now and then the first election of new servers never ends, or leaves one out for good.
+        for _ in range(TRIES_TO_FORM):
+            home = Path(tempfile.mkdtemp(prefix="nats-", dir=directory))
+            self.servers = [Server(home, f"nats-{letter}", proxied) for letter in "abc"]
+            for server in self.servers:
+                server.start(self.servers)
+                eventually("a server to start", server.has_started)
+            if self.forms():
+                self.urls = [f"nats://127.0.0.1:{server.port}" for server in self.servers]
+                return
+            self.close()
+        raise AssertionError(f"NATS formed no cluster: see the logs in {directory}")
+
+    def forms(self) -> bool:
+        """Whether a stream can soon be put on all three."""
+        probe = json.dumps({"name": "probe", "num_replicas": 3, "storage": "memory"}).encode()
+        deadline = time.monotonic() + SECONDS_TO_FORM
+        while time.monotonic() < deadline:
+            if "config" in self.servers[0].request("$JS.API.STREAM.CREATE.probe", probe):
+                return True
+            time.sleep(0.1)
+        return False
 
     def api(self, subject: str) -> dict[str, Any]:
         def answer() -> dict[str, Any] | None:
