@@ -229,8 +229,10 @@ fn nothing_acknowledged_is_lost_to_power_cuts_or_failed_writes() {
 
 #[test]
 fn without_the_fsync_before_each_acknowledgement_the_same_cuts_lose_messages() {
-    let (_, broken_promises) = survive(0, "PRAGMA wal_autocheckpoint = 40; PRAGMA synchronous = NORMAL");
-    assert!(broken_promises.iter().any(|promise| promise.contains("never reached")), "{broken_promises:?}");
+    // One seed's cuts may all fall in checkpoints, which sync even so.
+    let mut broken_promises = (0..10)
+        .flat_map(|seed| survive(seed, "PRAGMA wal_autocheckpoint = 40; PRAGMA synchronous = NORMAL").1);
+    assert!(broken_promises.any(|promise| promise.contains("never reached")));
 }
 
 #[test]
