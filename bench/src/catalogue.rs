@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU32;
 
+use serde_json::json;
 use turnout_workload::Work;
 
 use crate::{
@@ -287,11 +288,19 @@ fn webhook() -> Scenario {
 }
 
 fn plugin() -> Scenario {
+    const WIDE: &str = "Turnout, `concurrency: 256`";
     let about = "128 B to a Python plugin on relayfabric-sdk, which sends each back. So a message crosses the switch twice.";
     Scenario {
-        entrants: vec![Entrant::new(TURNOUT, small(15_000), plugin::echo)],
+        entrants: vec![
+            Entrant::new(TURNOUT, small(30_000), async |site, work| {
+                plugin::echo(site, work, json!({})).await
+            }),
+            Entrant::new(WIDE, small(60_000), async |site, work| {
+                plugin::echo(site, work, json!({"concurrency": 256})).await
+            }),
+        ],
         measures: TWO_ENDS.into(),
-        targets: vec![limited_by_far_end(TURNOUT)],
+        targets: vec![limited_by_far_end(TURNOUT), limited_by_far_end(WIDE)],
         ..scenario("plugin", "Plugins", about)
     }
 }
@@ -331,14 +340,19 @@ fn absent() -> Scenario {
 }
 
 fn idle() -> Scenario {
-    let about = "Link connections that send only heartbeats. Linux counts CPU in steps of 10 ms. Run once.";
+    const SIDECAR: &str = "Turnout's sidecar";
+    let about = "Link connections that send only heartbeats. The sidecar is connected over TLS, and has carried a message. Linux counts CPU in steps of 10 ms. Run once.";
     Scenario {
-        entrants: vec![Entrant::new(TURNOUT, small(10_000), idle::measure)],
+        entrants: vec![
+            Entrant::new(TURNOUT, small(10_000), idle::measure),
+            Entrant::new(SIDECAR, Work::new(128, 1, 1), idle::sidecar),
+        ],
         measures: idle::MEASURES.into(),
         targets: vec![
             Target::new(TURNOUT, idle::RESIDENT, Under(15.0)),
             Target::new(TURNOUT, idle::CPU, AtMost(0.0)),
             Target::new(TURNOUT, idle::EACH, Under(20.0)),
+            Target::new(SIDECAR, idle::RESIDENT, Under(10.0)),
         ],
         is_slow: true,
         ..scenario("idle", "Idle, and 10,000 idle connections", about)

@@ -1,4 +1,4 @@
-//! What a switch uses when nothing happens.
+//! What a switch or a sidecar uses when nothing happens.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
 use turnout_client::{Client, Flow, wire::Credit};
-use turnout_workload::Work;
+use turnout_workload::{Work, turnout};
 
 use crate::{
     process::Server,
@@ -53,6 +53,16 @@ pub async fn measure(site: &Site, work: Work) -> Result<Sample> {
         (CPU_CONNECTED, cpu_over(&switch.server, site.seconds(HEARTBEAT_SECONDS)).await?),
         (EACH_SUBSCRIBED, each()?),
     ]))
+}
+
+pub async fn sidecar(site: &Site, work: Work) -> Result<Sample> {
+    let switch = Switch::start(site, &[main_route()], Security::Tls).await?;
+    let sidecar = switch.sidecar(site).await?;
+    let (sender, receiver) = turnout::connect(sidecar.options.clone(), work).await?;
+    turnout_workload::run(work, sender, receiver, |_| {}).await?;
+    sleep(site.seconds(0.5)).await;
+    let cpu = cpu_over(&sidecar.server, site.seconds(5.0)).await?;
+    Ok(Sample::from([(RESIDENT, sidecar.server.resident_mib()?), (CPU, cpu)]))
 }
 
 async fn cpu_over(server: &Server, period: Duration) -> Result<f64> {

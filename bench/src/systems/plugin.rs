@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use serde_json::json;
+use serde_json::{Value, json};
 use turnout_client::wire::Message;
 use turnout_workload::{
     Consumer, Group, Work,
@@ -21,9 +21,9 @@ use crate::{
 };
 
 /// Plugins carry only text, so the bodies travel as base64.
-pub async fn echo(site: &Site, work: Work) -> Result<Sample> {
+pub async fn echo(site: &Site, work: Work, spec: Value) -> Result<Sample> {
     let resources = [
-        transport(json!({"name": "echo", "plugin": {}})),
+        transport(json!({"name": "echo", "plugin": spec})),
         route("out", SOURCE, "echo:out"),
         route("back", "echo:back", DESTINATION),
     ];
