@@ -293,3 +293,16 @@ async fn a_batch_with_one_bad_event_is_refused_whole_and_names_it() {
     );
     assert_eq!(server.metric("messages_ingress_total").await, Some(0.0));
 }
+
+#[tokio::test]
+async fn an_ordered_route_goes_on_while_the_body_of_a_success_is_still_open() {
+    let mut receiver = Receiver::present();
+    let server = to_one(&receiver, "", "ordered: true").await;
+    server.publish("app:shop", "first").await;
+    server.publish("app:shop", "second").await;
+    let (body, mut chunks) = mpsc::channel::<std::io::Result<Bytes>>(1);
+    let chunks = futures_util::stream::poll_fn(move |context| chunks.poll_recv(context));
+    receiver.next().await.answer(Body::from_stream(chunks));
+    assert_eq!(receiver.next().await.body, "second");
+    assert!(!body.is_closed());
+}

@@ -19,7 +19,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 use turnout_model::Capabilities;
-use turnout_wire::{Address, Credit, Delivery, Settlement};
+use turnout_wire::{Address, Credit, Delivery, Settlement, Text};
 
 use super::{endpoint::Endpoint, poster::Poster, request, response};
 use crate::{
@@ -32,6 +32,8 @@ use crate::{
 const BYTES_IN_FLIGHT: u64 = 16 << 20;
 /// A longer response costs its connection, which is otherwise used again.
 const MAX_RESPONSE_BYTES: usize = 64 * 1024;
+/// The status says that it was delivered, so an ordered Route waits no longer than this for the body.
+const WAIT_TO_SETTLE: Duration = Duration::from_millis(1);
 /// How long a stopping switch waits for answers. What has none by then is sent again after the restart.
 const LAST_ANSWERS: Duration = Duration::from_secs(10);
 
@@ -81,7 +83,7 @@ pub async fn run(switch: Switch, endpoint: Endpoint, mut presence: Presence, sto
     };
     let owner = lease_owner(presence.destination.protocol());
     let mut courier = Courier {
-        sender: Arc::new(Sender { switch: switch.clone(), poster }),
+        sender: Arc::new(Sender { switch: switch.clone(), poster, owner: owner.clone() }),
         settler: Settler::new(&switch.engine, owner),
         presence,
         backoff: Backoff::default(),
@@ -98,7 +100,9 @@ pub async fn run(switch: Switch, endpoint: Endpoint, mut presence: Presence, sto
     drop(presence);
     let last_answers = async {
         while let Some(Ok(Attempt { receipt, result, .. })) = requests.join_next().await {
-            settler.settle(receipt, result.unwrap_or(Settlement::Released));
+            result
+                .into_iter()
+                .for_each(|result| settler.settle(receipt, result.unwrap_or(Settlement::Released)));
             settler.flush();
         }
     };
@@ -111,8 +115,8 @@ pub async fn run(switch: Switch, endpoint: Endpoint, mut presence: Presence, sto
 struct Attempt {
     receipt: u64,
     bytes: u64,
-    /// The error is why the destination is absent.
-    result: Result<Settlement, String>,
+    /// `None` if it is settled already. The error is why the destination is absent.
+    result: Option<Result<Settlement, String>>,
 }
 
 struct Courier {
@@ -128,10 +132,10 @@ impl Courier {
     /// Returns on `stop`, when the destination proves absent, or when the store is reopened.
     async fn deliver(&mut self, stop: &CancellationToken) {
         let sender = self.sender.clone();
-        let Sender { switch, poster } = &*sender;
+        let Sender { switch, poster, owner } = &*sender;
         let mut subscription = switch.engine.subscribe(Subscribe {
             selector: Selector::Destination(self.presence.destination.clone()),
-            owner: self.settler.owner(),
+            owner: owner.clone(),
             lease: None,
             capabilities: Capabilities { attachments: false, ..Capabilities::default() },
             credit: Credit {
@@ -179,6 +183,7 @@ impl Courier {
         let others = std::iter::from_fn(|| self.requests.try_join_next()?.ok());
         for Attempt { receipt, bytes, result } in [first].into_iter().chain(others) {
             freed = Credit { messages: freed.messages + 1, bytes: freed.bytes + bytes };
+            let Some(result) = result else { continue };
             let settlement = result.map_err(|cause| absence = Some(cause));
             self.settler.settle(receipt, settlement.unwrap_or(Settlement::Released));
         }
@@ -209,38 +214,45 @@ impl Courier {
 struct Sender {
     switch: Switch,
     poster: Poster,
+    owner: Text,
 }
 
 impl Sender {
-    async fn send(&self, delivery: Delivery) -> Result<Settlement, String> {
+    async fn send(&self, delivery: Delivery) -> Option<Result<Settlement, String>> {
         let Poster { client, url, signer, redactor, timeout: limit, .. } = &self.poster;
         let now = jiff::Timestamp::now().as_second();
         let headers = match request::headers(&delivery, &self.switch.config(), signer, now) {
             Ok(headers) => headers,
-            Err(detail) => return Ok(Settlement::Rejected { detail }),
+            Err(detail) => return Some(Ok(Settlement::Rejected { detail })),
         };
         match client.post(url.clone()).headers(headers).body(delivery.message.body).send().await {
             Ok(response) if response.status().is_success() => {
-                start_of_body(response).await;
-                Ok(Settlement::Delivered)
+                let mut body = pin!(start_of_body(response));
+                if timeout(WAIT_TO_SETTLE, &mut body).await.is_ok() {
+                    return Some(Ok(Settlement::Delivered));
+                }
+                Settler::new(&self.switch.engine, self.owner.clone())
+                    .settle(delivery.receipt, Settlement::Delivered);
+                body.await;
+                None
             }
             Ok(response) => {
                 let (status, retry_after) = (response.status(), response.headers().get(RETRY_AFTER).cloned());
                 let retry_after = retry_after.as_ref().and_then(|value| value.to_str().ok());
                 let text = redactor.clean(&String::from_utf8_lossy(&start_of_body(response).await));
-                Ok(response::refusal(status, retry_after, &text, SystemTime::now()))
+                Some(Ok(response::refusal(status, retry_after, &text, SystemTime::now())))
             }
             Err(error) => {
                 let (is_absent, timed_out) = (error.is_connect(), error.is_timeout());
                 let cause = redactor.clean(&anyhow::Error::new(error.without_url()).root_cause().to_string());
                 if is_absent {
-                    return Err(cause);
+                    return Some(Err(cause));
                 }
                 let detail = match timed_out {
                     true => format!("no answer within {}", humantime::format_duration(*limit)),
                     false => format!("no answer: {cause}"),
                 };
-                Ok(Settlement::Failed { detail, after: Duration::ZERO })
+                Some(Ok(Settlement::Failed { detail, after: Duration::ZERO }))
             }
         }
     }
