@@ -3,6 +3,9 @@
 //! SQLite writes each frame in two calls that straddle pages, and Linux then caches the file in its
 //! smallest pieces. In aligned blocks, a commit of a few hundred KiB takes half the time. Nothing is held
 //! back past a sync, and SQLite shows a commit to nobody before that.
+//!
+//! A write may so fail late, in a read. That is safe because any error reopens the store. It also takes
+//! SQLite's default of powersafe overwrite, without which a commit writes padding after its sync.
 
 #![allow(unsafe_code, reason = "SQLite's file methods are a C interface")]
 

@@ -16,6 +16,7 @@ const FORMAT: i64 = 1;
 const APPLICATION_ID: i64 = u32::from_be_bytes(*b"Turn") as i64;
 /// Larger pages make large commits cheaper and single messages dearer.
 pub(super) const PAGE_BYTES: u64 = 16 * 1024;
+pub(super) const PAGE_CACHE_BYTES: usize = 8 << 20;
 const MAX_LOG_BYTES: u64 = 16 << 20;
 
 /// A data directory that this process alone uses, for as long as the value lives.
@@ -123,8 +124,9 @@ impl Store {
         self.db.set_prepared_statement_cache_capacity(96);
         Ok(self.db.execute_batch(&format!(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
-             PRAGMA temp_store = MEMORY; PRAGMA cache_size = -8192; PRAGMA cell_size_check = ON;
+             PRAGMA temp_store = MEMORY; PRAGMA cache_size = -{}; PRAGMA cell_size_check = ON;
              PRAGMA wal_autocheckpoint = {}; PRAGMA journal_size_limit = {};",
+            PAGE_CACHE_BYTES >> 10,
             (log_bytes / PAGE_BYTES).max(1),
             2 * log_bytes,
         ))?)

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use rangemap::RangeSet;
 use rusqlite::{MAIN_DB, Row, params};
 
-use super::{Result, Run, Seq, Store};
+use super::{Result, Run, Seq, Store, open::PAGE_CACHE_BYTES};
 
 const CACHE_BYTES: usize = 16 << 20;
 /// What a cached run costs beside its data.
@@ -49,11 +49,15 @@ impl Cache {
 
 impl Store {
     pub fn insert_run(&mut self, run: Run) -> Result<()> {
-        // As a parameter, the data would be copied twice more.
-        self.write("INSERT INTO runs VALUES (?, zeroblob(?))", params![run.first, run.data.len()])?;
-        let mut blob = self.db.blob_open(MAIN_DB, c"runs", c"data", run.first as i64, false)?;
-        blob.write_all_at(&run.data, 0)?;
-        blob.close()?;
+        // A parameter is copied twice more. But zeros that overflow the page cache go to the log first.
+        if run.data.len() > PAGE_CACHE_BYTES / 2 {
+            self.write("INSERT INTO runs VALUES (?, ?)", params![run.first, &run.data[..]])?;
+        } else {
+            self.write("INSERT INTO runs VALUES (?, zeroblob(?))", params![run.first, run.data.len()])?;
+            let mut blob = self.db.blob_open(MAIN_DB, c"runs", c"data", run.first as i64, false)?;
+            blob.write_all_at(&run.data, 0)?;
+            blob.close()?;
+        }
         self.recent_runs.insert(run);
         Ok(())
     }

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     engine::{Command, Publish, Selector, Sink, Subscribe, core::Core},
     metrics::Metrics,
-    store::{DataDir, Millis, Result},
+    store::{DataDir, Millis, Result, Run},
 };
 
 const CUTS_PER_SEED: usize = 10;
@@ -243,5 +243,16 @@ fn a_commit_reaches_the_disk_in_few_writes() {
     store.set_state("large", Some(&[1; 1 << 20])).unwrap();
     // SQLite itself makes two for each of its 64 pages.
     disk.fail_after(24, Failure::PowerCut);
+    store.commit().unwrap();
+}
+
+#[test]
+fn a_message_larger_than_the_page_cache_goes_to_the_log_once() {
+    let dir = TempDir::new().unwrap();
+    let disk = Disk::under(dir.path());
+    let mut store = DataDir::lock(dir.path()).unwrap().open().unwrap();
+    // It has 192 blocks.
+    disk.fail_after(220, Failure::PowerCut);
+    store.insert_run(Run::of_one(1, vec![1; 12 << 20].into())).unwrap();
     store.commit().unwrap();
 }
