@@ -109,7 +109,13 @@ impl<'a> File<'a> {
             },
         };
         serde_saphyr::from_slice_multiple_with_options(self.bytes, options).map_err(|cause| {
-            let message = cause.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            let message = match cause {
+                // The parser would quote it, and it may be a password.
+                serde_saphyr::Error::UnsupportedTag { .. } => {
+                    "unsupported tag: a value that starts with ! needs quotes".into()
+                }
+                _ => cause.render_with_formatter(&serde_saphyr::UserMessageFormatter),
+            };
             let line = cause.location().map(|location| location.line());
             error(line, message + &self.foreign_syntax(line).unwrap_or_default())
         })

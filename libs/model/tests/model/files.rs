@@ -132,6 +132,7 @@ fn keys_come_from_data_or_string_data_and_no_error_shows_one() {
     for (field, value, expected) in [
         ("data", "hunter2!", "data.k: not base64"),
         ("stringData", "hunter2", "needs at least 32"),
+        ("stringData", "!hunter2 ", "starts with ! needs quotes"),
         ("stringData", "73519", "put it in quotes"),
         ("stringData", "hunter2, k: x", "duplicate"),
     ] {
