@@ -59,7 +59,7 @@ pub fn service_at(end: &FarEnd, namespace: &str, cluster_domain: &str) -> Option
 
 fn reach(end: &FarEnd, namespace: &str, cluster_domain: &str, services: &Services) -> Reach {
     let ports = Some(vec![tcp(json!(end.port))]);
-    if let Ok(address) = end.host.parse::<IpAddr>() {
+    if let Ok(address) = end.host.trim_matches('.').parse::<IpAddr>() {
         let (link_local, bits) = match address.to_canonical() {
             IpAddr::V4(address) => (address.is_link_local(), 32),
             IpAddr::V6(address) => (address.is_unicast_link_local(), 128),
@@ -198,7 +198,7 @@ mod tests {
 
     #[test]
     fn nats_is_reached_at_its_pods_or_on_its_default_port() {
-        let urls = ["nats://broker.infra:80", "tls://192.0.2.7"];
+        let urls = ["nats://broker.infra:80", "tls://192.0.2.7."];
         let rules = rules_of(json!({"store": {"jetstream": {"urls": urls}}}));
         assert_eq!(rules[0]["to"][0]["podSelector"]["matchLabels"]["app"], "broker");
         assert_eq!(
