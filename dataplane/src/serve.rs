@@ -107,6 +107,8 @@ async fn start(
         options.certificate.follow(switch)?;
         manifests.follow(switch).await?;
     }
+    // From here a push may come, and must not be confirmed before the transports have taken it up.
+    let follower = switch.followers.join();
     let secure_host = if switch.tls().is_some() || options.host.is_loopback() {
         options.host
     } else {
@@ -132,7 +134,7 @@ async fn start(
         link::start(switch, listener, Some(routers));
     }
     admin::start(switch, &options.data_dir.path()?).await?;
-    transports::start(switch);
+    transports::start(switch, follower);
     options.services.start(switch, options.cluster.is_on());
     if switch.mode == Mode::Development {
         tracing::warn!("development mode: any program on this machine may publish and receive");

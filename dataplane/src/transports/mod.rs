@@ -72,8 +72,8 @@ impl Running {
     }
 }
 
-pub fn start(switch: &Switch) {
-    switch.spawn(supervise(switch.clone(), switch.followers.join()));
+pub fn start(switch: &Switch, follower: Follower) {
+    switch.spawn(supervise(switch.clone(), follower));
 }
 
 async fn supervise(switch: Switch, follower: Follower) {
