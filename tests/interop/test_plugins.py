@@ -62,6 +62,20 @@ def test_the_example_carries_files_both_ways_and_obeys_shutdown(serve):
     assert not switch.logged("the plugin is not running; starting it again")
 
 
+def test_a_plugin_that_obeys_shutdown_gets_to_run_its_exit_handlers(serve):
+    script = (
+        "import atexit, os, runpy, time;"
+        "atexit.register(lambda: (time.sleep(0.2), os.mkdir('saved')));"
+        "runpy.run_module('folder', run_name='__main__')"
+    )
+    python = str(Path(program("relayfabric")).with_name("python3"))
+    spec = {"command": [python, "-c", script], "config": {"directory": ".", "endpoints": []}}
+    switch = serve(manifests(json.dumps(spec)), env={"PYTHONPATH": str(EXAMPLE)})
+    eventually("the plugin to connect", lambda: switch.metric('plugin_up{plugin="radio"}') == 1)
+    assert switch.stop() == 0
+    assert (switch.directory / "saved").exists()
+
+
 def test_a_burst_arrives_in_order_and_the_sdk_exits_cleanly_on_drain(serve, plugin):
     switch = serve(manifests())
     radio, chat = plugin(switch, "radio"), plugin(switch, "chat")

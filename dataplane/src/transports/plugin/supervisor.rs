@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::{
     sync::watch,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -14,6 +14,9 @@ use super::process::Program;
 const WAITS_IN_SECONDS: [u64; 4] = [1, 5, 30, 120];
 /// A run longer than this starts the waits again.
 const HEALTHY_RUN: Duration = Duration::from_secs(60);
+/// A plugin that obeys `shutdown` closes its socket before its exit handlers run, and SIGTERM would cut
+/// those short.
+const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 
 pub struct Supervisor<'a> {
     pub program: &'a Program,
@@ -51,7 +54,10 @@ impl Supervisor<'_> {
         let status = tokio::select! {
             status = process.exited() => status,
             Ok(()) = given_up.changed() => process.end(self.grace).await,
-            () = stop.cancelled() => process.end(self.grace).await,
+            () = stop.cancelled() => match timeout(TIME_TO_EXIT, process.exited()).await {
+                Ok(status) => status,
+                Err(_) => process.end(self.grace).await,
+            },
         };
         Ok(status.to_string())
     }
