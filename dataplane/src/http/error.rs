@@ -72,9 +72,9 @@ pub fn with_json_fallbacks<S: Clone + Send + Sync + 'static>(router: Router<S>) 
             ApiError(Fault::new(Code::NotFound, format!("there is nothing at {}", uri.path())))
         })
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            (
-                StatusCode::METHOD_NOT_ALLOWED,
-                ApiError(bad_request(format!("{} does not take {method}", uri.path()))),
-            )
+            // Every path takes either GET or POST, and curl without a body sends GET.
+            let remedy = if method == Method::GET { ": use POST" } else { "" };
+            let message = format!("{} does not take {method}{remedy}", uri.path());
+            (StatusCode::METHOD_NOT_ALLOWED, ApiError(bad_request(message)))
         })
 }

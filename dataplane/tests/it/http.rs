@@ -153,6 +153,19 @@ async fn development_mode_refuses_web_pages() {
 }
 
 #[tokio::test]
+async fn a_receive_by_get_is_told_to_use_post() {
+    let server = Server::start(&orders()).await;
+    let url = format!("http://{}/v1/receive/app:billing", server.address("http"));
+    assert_refused(
+        http_client().build().unwrap().get(url),
+        405,
+        "BAD_REQUEST",
+        "does not take GET: use POST",
+    )
+    .await;
+}
+
+#[tokio::test]
 async fn a_malformed_request_names_its_fault_and_harms_nobody() {
     let server = Server::start(&(orders() + &manifest("Switch", "default", "maxMessage: 1Ki"))).await;
     let publish = || server.post("publish/app:shop");
