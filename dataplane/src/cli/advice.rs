@@ -25,6 +25,10 @@ fn remedy(error: &Error) -> Option<&'static str> {
         Error::TlsRequired(_) => "pass it with --ca-file",
         Error::Connection { cause, .. } => match &**cause {
             NetError::Tls(rustls::Error::InvalidCertificate(fault)) => certificate_remedy(fault)?,
+            // Behind TLS, the HTTP port and the link client each wait for the other to speak.
+            NetError::HandshakeTimeout => {
+                "check that --server names the switch's --link-port, by default 8900"
+            }
             _ => return None,
         },
         Error::Refused(fault) if fault.code == Code::NoRoute => {

@@ -4,6 +4,7 @@ use std::{fs, process::Stdio};
 
 use serde_json::{Value, json};
 use tokio::{process::Command, time::timeout};
+use turnout_client::net::HANDSHAKE_TIMEOUT;
 
 use crate::{
     link::PATIENCE,
@@ -130,6 +131,19 @@ async fn credentials_come_from_files_and_mistakes_are_named() {
     ] {
         assert_fails(&server, words, cause).await;
     }
+}
+
+#[tokio::test]
+async fn the_https_port_in_place_of_the_link_port_is_named_with_a_remedy() {
+    let mut server = Server::new(&orders());
+    server.use_tls();
+    server.run().await;
+    let words =
+        format!("send app:shop hi --ca-file tls.crt --server localhost:{}", server.address("http").port());
+    // Not `outcome`, since the handshake has to run out of time first.
+    let output = timeout(HANDSHAKE_TIMEOUT + PATIENCE, command(&server, &words).output()).await;
+    let error = String::from_utf8(output.unwrap().unwrap().stderr).unwrap();
+    assert!(error.contains("hint: check that --server names the switch's --link-port"), "{error}");
 }
 
 #[tokio::test]
