@@ -31,7 +31,14 @@ pub struct Import {
 pub fn import(file_name: &str, bytes: &[u8]) -> Result<Import, LoadError> {
     let file = File::new(file_name, bytes, Version::Yaml12);
     let failure = |message: String| LoadError { file: file_name.to_owned(), line: None, message };
-    let [Source { config, unknown_keys }] = <[Source; 1]>::try_from(file.parse()?).map_err(|documents| {
+    let documents = file.parse().map_err(|error| {
+        if holds_manifests(&file) {
+            failure("this holds manifests, not a RelayFabric config: try it with `turnout check -f`".into())
+        } else {
+            error
+        }
+    })?;
+    let [Source { config, unknown_keys }] = <[Source; 1]>::try_from(documents).map_err(|documents| {
         failure(format!("a RelayFabric config is one YAML document, and this has {}", documents.len()))
     })?;
 
@@ -48,6 +55,11 @@ pub fn import(file_name: &str, bytes: &[u8]) -> Result<Import, LoadError> {
     let mut notes: Vec<_> = importer.notes.iter().map(|note| file.error(0, note)).collect();
     notes.sort_by_key(|note| note.line);
     Ok(Import { manifests: manifests(&resources).map_err(|error| failure(error.to_string()))?, notes })
+}
+
+fn holds_manifests(file: &File) -> bool {
+    let documents = file.parse::<serde_json::Value>().unwrap_or_default();
+    documents.iter().any(|document| document.get("apiVersion").is_some())
 }
 
 struct Importer<'a> {

@@ -145,12 +145,19 @@ fn a_plugin_keeps_its_command_and_config_and_its_secrets_move_to_a_secret() {
 }
 
 #[test]
+fn a_file_that_is_already_imported_is_told_so() {
+    let manifests = import("rf.yaml", SAMPLE.as_bytes()).unwrap().manifests;
+    let error = import("switch.yaml", manifests.as_bytes()).unwrap_err();
+    assert_mentions(&error.to_string(), "switch.yaml: this holds manifests, not a RelayFabric config");
+}
+
+#[test]
 fn a_file_that_relayfabric_refuses_is_refused_with_the_cause() {
     let to = |rest| format!("{NODE}{PLUGINS}routes: [{{name: r, sources: ['a:1'], destinations: {rest}}}]");
     for (yaml, expected) in [
         (String::new(), "this has 0"),
         (format!("{NODE}---\n{NODE}"), "this has 2"),
-        (simple_route(""), "node"),
+        (PLUGINS.to_owned(), "node"),
         (to("['off:1']"), "rf.yaml:3: routes[0].destinations[0]: \"off\" is not an enabled plugin"),
         (to("['a:2'], render: {tag: name}"), "rf.yaml:3:"),
         (to("['a:2'], render: {max_chars: 5}"), "at least 16"),
