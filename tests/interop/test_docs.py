@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -50,10 +49,8 @@ def test_the_quick_start_carries_a_message(tmp_path):
 
 def test_the_recipes_for_a_key_and_a_certificate_work(tmp_path):
     key, serve, use = blocks(REPOSITORY / "docs/standalone.md", "sh")[:3]
-    (tmp_path / "manifests").mkdir()
-    shutil.copy(REPOSITORY / "examples/orders.yaml", tmp_path / "manifests")
     printed = in_two_terminals(key + serve, use, tmp_path, tmp_path)
-    assert "2 deliveries" in printed and '"deliveries":2' in printed
+    assert printed.endswith("hello\nhello\n")
 
 
 MANIFESTS = [
