@@ -1,5 +1,5 @@
-# An application with no key, no TLS and no client library. It needs a SwitchSecret called shop, and a
-# Route from app:shop.
+# An application with no key, no TLS and no client library. Its namespace needs a SwitchSecret called
+# shop, and a Route from app:shop. After the steps that Helm prints: kubectl apply -n turnout -f deployment.yaml
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: shop}

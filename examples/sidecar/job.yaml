@@ -1,5 +1,5 @@
 # A Job that publishes and exits. With the outbox it can do so while the switch is away; without the
-# annotation and the claim, each request waits for the switch. It needs a SwitchSecret called shop.
+# annotation and the claim, each request waits for the switch. Its namespace needs a SwitchSecret called shop.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: stocktake}
