@@ -131,9 +131,9 @@ async fn start(
         http::start(switch, listener);
     }
     if let Some(listener) = environment.bind_extra("link", (secure_host, options.ports.link_port).into())? {
-        link::start(switch, listener, Some(routers));
+        link::start(switch, listener, Some(routers.clone()));
     }
-    admin::start(switch, &options.data_dir.path()?).await?;
+    admin::start(switch, &options.data_dir.path()?, Some(routers)).await?;
     transports::start(switch, follower);
     options.services.start(switch, options.cluster.is_on());
     if switch.mode == Mode::Development {

@@ -13,7 +13,7 @@ pub mod overview;
 pub mod queue;
 pub mod socket;
 
-use std::{path::Path, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use axum::{
     Extension, Json,
@@ -25,6 +25,7 @@ use serde::de::DeserializeOwned;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
+    edri::Hub,
     http::error::{ApiError, with_json_fallbacks},
     listen, status,
     switch::Switch,
@@ -53,11 +54,12 @@ fn routes() -> OpenApiRouter<Switch> {
         .routes(routes!(status::scrape))
 }
 
-pub async fn start(switch: &Switch, data_dir: &Path) -> anyhow::Result<()> {
+pub async fn start(switch: &Switch, data_dir: &Path, routers: Option<Arc<Hub>>) -> anyhow::Result<()> {
     let node = overview::Node::load(&switch.stores.local).await?;
     let document = get(async || Json(openapi::document()));
     let router = with_json_fallbacks(routes().route("/v1/openapi.json", document).into())
         .layer(Extension(node))
+        .layer(Extension(routers))
         .with_state(switch.clone());
     let (listener, file) = socket::bind(data_dir)?;
     listen::accept(switch, "admin", listener, move |switch, stream, _| {

@@ -1,6 +1,9 @@
 //! The switch as a whole, and its config.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use axum::{Extension, Json, extract, response::IntoResponse};
 use jiff::Timestamp;
@@ -10,6 +13,7 @@ use turnout_wire::{Address, Fault, Priority};
 use utoipa::ToSchema;
 
 use crate::{
+    edri::Hub,
     engine::{Engine, State},
     http::error::ApiResult,
     manifests,
@@ -59,6 +63,8 @@ pub struct Status {
     pub unready: Option<String>,
     pub routes: usize,
     pub receivers: usize,
+    /// Those that are connected.
+    pub edri_routers: u64,
     pub store: StoreSpace,
     /// The resources that are invalid, and why the latest change to the files was not applied.
     pub problems: Vec<String>,
@@ -77,6 +83,7 @@ pub struct StoreSpace {
 pub async fn status(
     extract::State(switch): extract::State<Switch>,
     Extension(node): Extension<Node>,
+    Extension(routers): Extension<Option<Arc<Hub>>>,
 ) -> ApiResult<Json<Status>> {
     let (snapshot, config) = (switch.engine.snapshot().await?, switch.config());
     let (space, development) = (snapshot.space, switch.mode == Mode::Development);
@@ -100,6 +107,7 @@ pub async fn status(
         unready: switch.unready().map(str::to_owned),
         routes: config.routes().count(),
         receivers: snapshot.receivers,
+        edri_routers: routers.map_or(0, |hub| hub.connected_routers()),
         store: StoreSpace { size_bytes: space.size, free_bytes: space.free, capacity_bytes: space.capacity },
         problems: invalid.chain(refused).chain(switch.stores.problem()).collect(),
         warnings: manifests::warnings(&config, switch.mode),

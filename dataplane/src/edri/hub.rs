@@ -105,6 +105,10 @@ impl Hub {
         self.counters.away.set(away as i64);
     }
 
+    pub fn connected_routers(&self) -> u64 {
+        self.counters.connected.get().unsigned_abs()
+    }
+
     /// Call it with the registry locked, so that the disk sees changes in the registry's order.
     pub(super) fn save(
         &self,

@@ -92,7 +92,7 @@ impl Outbox {
         let names = lanes.iter().map(|lane| lane.key.destination.endpoint().to_owned()).collect();
         switch.apply(config(&names, None).into()).await?;
         let door = Door { switch: switch.clone(), names, max_message: None };
-        admin::start(&switch, directory).await?;
+        admin::start(&switch, directory, None).await?;
         let link = Link::new(switch.clone(), LINK.into(), Role::Outbox);
         switch.spawn(link.keep_up(upstream.options(), switch.stopping.clone()));
         Ok(Self { switch, worker, door })

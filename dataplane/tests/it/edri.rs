@@ -202,3 +202,14 @@ async fn status_lists_routers_in_order_of_first_contact() {
         assert!(server.status_page(path).await.contains("\"connections_total\":2"));
     }
 }
+
+#[tokio::test]
+async fn the_status_command_counts_the_routers_that_are_connected() {
+    let server = Server::start(&switch("")).await;
+    assert!(!server.says("status").await.contains("EDRI"));
+    let (_staying, leaving) = (Peer::join(&server, V1).await, Peer::join(&server, V2).await);
+    leaving.leave().await;
+    until_metric(&server, "edri_routers{state=\"away\"}", 1).await;
+    assert_eq!(server.reports("status").await["edri_routers"], 1);
+    assert!(server.says("status").await.contains("EDRI routers"));
+}

@@ -31,6 +31,7 @@ fn describe_status(status: &Status) -> String {
         ("Access", access.to_owned()),
         ("Routes", number(status.routes as u64)),
         ("Receivers", number(status.receivers as u64)),
+        ("EDRI routers", output::or_empty((status.edri_routers > 0).then(|| number(status.edri_routers)))),
         ("Plugins", joined(plugins)),
         ("Queue", if queue.is_empty() { "empty".to_owned() } else { queue }),
         ("Store", format!("{size} used, {free} free")),
