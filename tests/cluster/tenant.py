@@ -111,5 +111,9 @@ class Tenant(Namespace):
             restricted_pod(name, labels, initContainers=[install], containers=[shell], volumes=volumes)
         )
 
+    def await_service(self, client: str) -> None:
+        """Kube-proxy learns of the switch's pod a moment after it is Ready, and a command dials only once."""
+        eventually(lambda: self.shell(client, "nc -w 2 turnout-default 8898 -e true; echo reached"))
+
     def shell(self, pod: str, script: str) -> str:
         return self.kubectl("exec", pod, "-c", "shell", "--", "sh", "-ec", script)

@@ -21,9 +21,11 @@ def test_messages_from_one_pod_outlive_the_switch_pod_and_reach_another(release)
     home.start_client("shop")
     home.start_client("billing")
     home.wait_ready("pod/shop", "pod/billing")
+    home.await_service("shop")
 
     home.shell("shop", "for n in $(seq 50); do turnout send app:shop order-$n; done")
     home.replace_pod()
+    home.await_service("billing")
     received = home.shell("billing", "turnout recv app:billing --count 50 --wait 60s")
 
     assert received.split() == [f"order-{n}" for n in range(1, 51)]
@@ -42,6 +44,7 @@ def test_the_switch_looks_a_service_up_and_posts_to_it(release):
     )
     home.apply(service, route("audit", "app:audit", "service:audit:80/cgi-bin/events"))
     home.wait_ready("pod/audit", "troute/audit")
+    home.await_service("audit")
     home.shell("audit", WEB_SERVER)
 
     home.shell("audit", "turnout send app:audit noted")

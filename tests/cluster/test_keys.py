@@ -20,6 +20,7 @@ def test_rotation_under_load_loses_nothing_and_waits_for_the_last_user_of_the_ol
     tenant.patch("tsecret/shop", {"spec": {"rotation": {"overlap": "4s"}}})
     tenant.start_client("shop")
     tenant.wait_ready("pod/shop", "tsecret/shop")
+    tenant.await_service("shop")
     before, old_token = tenant.incarnation(), tenant.token("shop")
     # Like an EDRI application, this receiver reads its key once and stays connected.
     lingering = tenant.shell("shop", "turnout recv app:shop/idle >/dev/null 2>&1 & echo $!").strip()
@@ -51,6 +52,7 @@ def test_rotation_under_load_loses_nothing_and_waits_for_the_last_user_of_the_ol
 def test_revoking_cuts_tokens_and_connections(tenant):
     tenant.start_client("billing")
     tenant.wait_ready("pod/billing")
+    tenant.await_service("billing")
     thief = (
         "turnout recv app:billing --key-file /tmp/stolen --give-up-after 1s >/tmp/received || touch /tmp/cut"
     )

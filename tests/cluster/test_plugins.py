@@ -20,6 +20,7 @@ def test_broken_plugins_leave_the_switch_in_its_service(tenant):
     tenant.start_client("shop")
     tenant.apply(route("later", "app:shop/later", "app:shop/back"))
     tenant.wait_ready("pod/shop", "troute/later")
+    tenant.await_service("shop")
     tenant.shell("shop", "turnout send app:shop/later through-the-service")
     assert tenant.shell("shop", "turnout recv app:shop/back --count 1 --wait 60s") == "through-the-service\n"
 
